@@ -18,11 +18,13 @@ from skerry.scheduler.core.outbox import Outbox
 from skerry.scheduler.core.transitions import COST_OF_PART, Transitions
 from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model import events
+from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Forget, RecordDrain, RecordFailure, RecordUndrain
 from skerry.scheduler.model.events import PartKey, open_parts
 from skerry.scheduler.model.job import Failure, Job, JobState, Memo, Outcome
 from skerry.scheduler.model.reason import Reason, code_of_exception
 from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.rebooking import Rebooking
 
 _INSTANCES_A_TICK = 64  # so that a tick stays short however many have work
 _COST_OF_FULL_PASS, _COST_OF_FACT = 2000, 2  # in the agenda's units
@@ -63,6 +65,7 @@ class Core:
         self.node_changes = 0  # counts changes to the cluster and to what is in service
         self._transitions = Transitions(self.table, self.outbox)
         self._agenda = self._transitions.agenda
+        self._rebooking: Rebooking | None = None
         if is_private:
             self.table.top.failures = {}
         if carries_over:
@@ -90,6 +93,11 @@ class Core:
         """Go on with what is left of earlier events, in a turn that has no tick."""
         self._agenda.work_on_old()
         self._agenda.renew()
+
+    def prepare_for(self, cluster: Cluster) -> Steps:
+        """Return steps that do most of a `HardwareChanged` ahead, and change nothing."""
+        self._rebooking = Rebooking(self.scheduler.view, cluster, self.active)
+        return self._rebooking.steps()
 
     def _apply(self, event: events.Event) -> None:
         if isinstance(event, events.ClockTicked):
@@ -369,19 +377,23 @@ class Core:
 
     def _on_hardware_changed(self, event: events.HardwareChanged) -> None:
         self.node_changes += 1
-        running = [self.active[job] for job in self.scheduler.resources.held]
-        self.scheduler.change_cluster(event.cluster, running)
+        rebooking, self._rebooking = self._rebooking, None
+        clusters = rebooking and (rebooking.before, rebooking.resources.cluster)
+        if rebooking is None or clusters != (self.table.cluster, event.cluster):
+            rebooking = Rebooking(self.scheduler.view, event.cluster, self.active)
+        moved = self.scheduler.change_cluster(rebooking)
         for owner, instance in self.table.nested.items():
-            instance.regrant(self.table.top_allocation(instance.owner))
-            self.table.dirty[owner] = None
+            if owner in moved or instance.owner.attributes.parent in moved:
+                moved.add(owner)
+                instance.regrant(self.table.top_allocation(instance.owner))
+                self.table.dirty[owner] = None
 
     def _follow_node(self, rank: int) -> None:
         """Tell every instance that holds some of a node that its service has changed."""
         self.node_changes += 1
-        for owner, instance in self.table.nested.items():
-            if instance.holds(rank):
-                instance.follow(rank)
-                self.table.dirty[owner] = None
+        for instance in self.table.nested_on(rank):
+            instance.follow(rank)
+            self.table.dirty[instance.owner.id] = None
 
     def _warn_gpu_users(self, event: events.GpuDrained) -> None:
         inventory = self.table.cluster.nodes[event.rank].inventory

@@ -19,6 +19,7 @@ from skerry.scheduler.model.inventory import Gpu, Inventory
 from skerry.scheduler.model.job import Failure, Job, JobState
 from skerry.scheduler.model.parts import Owner
 from skerry.scheduler.queue.backfill import BackfillScheduler
+from skerry.scheduler.queue.rebooking import Rebooking
 from skerry.scheduler.why.explainer import Explainer
 
 
@@ -71,8 +72,10 @@ class NestedInstance(Instance):
         for rank in self._grants:
             self.follow(rank)
 
-    def holds(self, top_rank: int) -> bool:
-        return top_rank in self._grants
+    def holders(self, top_rank: int) -> list[int]:
+        """Return those of its jobs that hold some of that node."""
+        rank = self._ranks.get(top_rank)
+        return [] if rank is None else [job for job, _ in self.scheduler.resources.holders(rank)]
 
     def running(self) -> list[Job]:
         return [self.jobs[job] for job in self.scheduler.resources.held]
@@ -104,7 +107,8 @@ class NestedInstance(Instance):
         before = self._inventories
         self._set_grants(granted)
         if list(map(id, before)) != list(map(id, self._inventories)):
-            self.scheduler.change_cluster(self._subcluster(granted), self.running())
+            cluster = self._subcluster(granted)
+            self.scheduler.change_cluster(Rebooking(self.scheduler.view, cluster, self.jobs))
             for rank in self._grants:
                 self.follow(rank)
 

@@ -124,10 +124,18 @@ class JobTable:
         So each comes before its owner, and the order is the same after a restart.
         """
         jobs = [job for job, _ in self.top.scheduler.resources.holders(top_rank)]
-        for instance in self.nested.values():
-            if instance.holds(top_rank):
-                jobs += (job.id for job in instance.running() if top_rank in (job.open_ranks or ()))
+        for instance in self.nested_on(top_rank):
+            inside = map(self.active.__getitem__, instance.holders(top_rank))
+            jobs += (job.id for job in inside if top_rank in (job.open_ranks or ()))
         return map(self.active.__getitem__, sorted(jobs, reverse=True))
+
+    def nested_on(self, top_rank: int) -> Iterator[NestedInstance]:
+        """Yield the instances that hold some of a node, each after the one that it is in."""
+        jobs = [job for job, _ in self.top.scheduler.resources.holders(top_rank)]
+        for job in jobs if self.nested else ():
+            if instance := self.nested.get(job):
+                yield instance
+                jobs += instance.holders(top_rank)
 
     def top_allocation(self, job: Job) -> Allocation:
         """Return a running job's allocation in the ranks and ids of the whole cluster."""

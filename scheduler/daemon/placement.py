@@ -15,7 +15,15 @@ def describe(jobspec: Jobspec, allocation: Allocation, cluster: Cluster) -> list
     """Return what the job has on each of its nodes."""
     nodes = [cluster.nodes[grant.rank] for grant in allocation.grants]
     tasks = task_counts(jobspec, allocation, nodes)
-    return list(map(_describe_grant, allocation.grants, nodes, tasks))
+    entries, likeness = list[PlacementView](), None
+    for grant, node, count in zip(allocation.grants, nodes, tasks, strict=True):
+        # A wide job has the same of many nodes that are alike.
+        before, likeness = likeness, (id(node.inventory), node.properties, grant[1:], count)
+        if likeness == before:
+            entries.append({**entries[-1], "node": node.name, "rank": grant.rank})
+        else:
+            entries.append(_describe_grant(grant, node, count))
+    return entries
 
 
 def to_r(

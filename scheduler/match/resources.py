@@ -1,7 +1,6 @@
 """The cluster as it stands: what is free, who holds the rest, and what is out of service."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Literal, NamedTuple
 
 from skerry.jobspec import size
@@ -115,7 +114,6 @@ class Resources(ReadOnlyResources):
     ) -> None:
         self.on_outage: Callable[[], None] = lambda: None
         self._withholding = ("drained",) if use_busy_gpus else ("busy", "drained")  # the worse last
-        self._matcher_for = partial(Matcher, policy=policy, mig_as_gpu=mig_as_gpu, mps=mps)
         self.drained: dict[int, str] = {}
         self.down: dict[int, str] = {}
         self.down_since: dict[int, float] = {}
@@ -123,24 +121,29 @@ class Resources(ReadOnlyResources):
         self.withdrawn: dict[int, list[Exclusion]] = {}
         self.ceded: dict[int, Exclusion] = {}
         self.ceded_memory: dict[int, tuple[int, str]] = {}
-        self.set_cluster(cluster)
+        self.cluster, self.matcher = (
+            cluster,
+            Matcher(cluster, policy, mig_as_gpu=mig_as_gpu, mps=mps),
+        )
+        self.state: State = State(cluster)
+        self.held: dict[int, Allocation] = {}
+        self._held_on = {}
 
-    def set_cluster(self, cluster: Cluster) -> None:
-        """Take these nodes' hardware as it now is. Drains stay; what jobs hold is forgotten."""
+    def take_over(self, other: "Resources") -> None:
+        """Take the other's cluster, and what jobs hold of it. What is out of service stays so."""
+        cluster = other.cluster
         # A node that is the very same object has not been discovered again.
         for rank in [r for r in self.withdrawn if cluster.nodes[r] is not self.cluster.nodes[r]]:
             del self.withdrawn[rank]
         self.cluster = cluster
         for rank in [rank for rank in self._gpu_outages if cluster.nodes[rank].is_vacant]:
             del self._gpu_outages[rank]
-        self.matcher = self._matcher_for(cluster)
-        self.state: State = State(cluster)
+        self.matcher, self.state = other.matcher, other.state
+        self.held, self._held_on = other.held, other._held_on
         for rank in self.withdrawn.keys() | self.ceded:
             self._withdraw_cores(rank)
         for rank in self.ceded_memory:
             self._withdraw_memory(rank)
-        self.held: dict[int, Allocation] = {}
-        self._held_on = {}
         for rank in self.drained | self.down:
             self.state.set_available(rank, False)
         for rank in self._gpu_outages:

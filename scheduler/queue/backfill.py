@@ -13,21 +13,19 @@ scheduler would make. A backfilled start leaves most reservations as they would 
 others are made again after the pass, unless one would then be later: backfill must delay none.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from math import inf
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.compiled import Joined
-from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
 from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
 from skerry.scheduler.queue.preemption import Preemption
+from skerry.scheduler.queue.rebooking import Rebooking
 from skerry.scheduler.queue.rules import Rules
 from skerry.scheduler.queue.state import Policy, QueueState
 from skerry.scheduler.queue.view import QueueView
@@ -175,19 +173,14 @@ class BackfillScheduler:
             state.yielding.discard(job.id)
         state.reset()
 
-    def change_cluster(self, cluster: Cluster, running: Sequence[Job]) -> None:
-        """Move to another cluster. Running jobs keep whatever of their grants it has."""
-        state, resources = self._state, self.resources
-        before, held, calendar = resources.cluster, resources.held, state.reservations.calendar
-        resources.set_cluster(cluster)
+    def change_cluster(self, rebooking: Rebooking) -> set[int]:
+        """Move to another cluster, and return the running jobs whose grants that touches."""
+        state, resources, moved = self._state, self.resources, rebooking.finish()
+        resources.take_over(rebooking.resources)
         state.sizes.forget()
-        state.reservations.calendar = Calendar(resources.matcher, resources.state)
-        for job in running:
-            # From the first grant each time, so that hardware that comes back is theirs again.
-            job.record = job.record or to_record(held[job.id], before)
-            job.allocation = from_record(job.record, cluster)
-            self._take(job, job.allocation, 0.0, calendar.end_of(job.id))
+        state.reservations.calendar = rebooking.calendar
         state.reset()
+        return moved
 
     def shift(self, by: float) -> None:
         """Follow a step of the clock, once the jobs have."""
@@ -400,8 +393,6 @@ class BackfillScheduler:
         state.resources.take(job.id, allocation)
         state.reservations.calendar.add(job.id, allocation, end)
         state.revision += 1
-        if job.id in state.running:  # After a rescan it stays charged as it was.
-            return
         size = state.sizes.of(job.request, allocation)
         fraction = state.sizes.fraction(size)
         state.running[job.id] = size, fraction

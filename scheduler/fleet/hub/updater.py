@@ -10,6 +10,8 @@ from skerry.jobspec import hostlist
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.fleet.hub.nodes import OWN_RANK, LocalNode, NodeHandle
 from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Node
 from skerry.scheduler.model.inventory import Inventory
@@ -19,6 +21,7 @@ from skerry.scheduler.node.runtime import NodeListener
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60.0  # before the same trouble of a node is logged again
+_MANY_NODES = 1000  # Their index takes some 10 ms to build.
 
 
 class EventSink(Protocol):
@@ -43,7 +46,7 @@ class ClusterUpdater:
         self.strangers: dict[int, str] = {}  # the node of each job that runs unknown to the store
         # Held from reading the cluster until the changed one is in place, lest a change be lost.
         self.changing = asyncio.Lock()
-        self._jobs = core.active
+        self._jobs, self._prepare_for = core.active, core.prepare_for
         self._drains_posted: set[tuple[int, str]] = set()  # that the core may not have heard yet
         self._usage: dict[int, dict[int, GpuUsage]] = {}  # of jobs on several nodes, by rank
         self._logged: dict[int, tuple[str, float]] = {}  # a node's last trouble, and when
@@ -59,7 +62,12 @@ class ClusterUpdater:
     async def replace_nodes(self, nodes: Iterable[Node], *then: events.Event) -> None:
         """Put each node in the place of that of its rank. The caller holds `changing`."""
         assert self.changing.locked(), "the cluster is changed without the lock"
-        await self.apply([events.HardwareChanged(self.resources.cluster.with_nodes(nodes)), *then])
+        cluster = self.resources.cluster.with_nodes(nodes)
+        if len(cluster.nodes) > _MANY_NODES:
+            await asyncio.to_thread(ClusterIndex.of, cluster)
+        async for _ in TimeSlice().paced(self._prepare_for(cluster)):
+            pass
+        await self.apply([events.HardwareChanged(cluster), *then])
 
     def on_status(self, node: NodeHandle, status: NodeStatus) -> None:
         """Tell the core what is new in the node's status."""
