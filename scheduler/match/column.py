@@ -38,6 +38,13 @@ class Column:
         """Return the column that says how many of the sets each node is in."""
         return sum((cls([nodes]) for nodes in sets), cls())
 
+    def extended(self, first: int, numbers: Sequence[int]) -> "Column":
+        """Return the column with these numbers from that rank on, where it has none yet."""
+        if numbers.count(numbers[0]) == len(numbers):
+            return self.flipped({numbers[0]: (1 << len(numbers)) - 1 << first})
+        pairs = zip_longest(self.digits, Column.of(numbers).digits, fillvalue=0)
+        return Column([own | more << first for own, more in pairs])
+
     def flipped(self, changes: Mapping[int, int]) -> "Column":
         """Return the column with each key XORed into the numbers of the nodes that it maps to."""
         digits = self.digits + [0] * (max(changes, default=0).bit_length() - len(self.digits))

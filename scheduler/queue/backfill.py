@@ -13,21 +13,29 @@ scheduler would make. A backfilled start leaves most reservations as they would 
 others are made again after the pass, unless one would then be later: backfill must delay none.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from collections.abc import Iterator
+from collections.abc import Mapping
 from copy import copy
 from math import inf
-
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.compiled import Joined
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
-from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
+from skerry.scheduler.model.job import HOLD_URGENCY
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import JobState
+from skerry.scheduler.model.job import Memo
+from skerry.scheduler.model.job import Setback
+from skerry.scheduler.queue.backoff import Backoff
+from skerry.scheduler.queue.backoff import nodes_to_avoid
+from skerry.scheduler.queue.parking import Parking
 from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.queue.rebooking import Rebooking
 from skerry.scheduler.queue.rules import Rules
-from skerry.scheduler.queue.state import Policy, QueueState
+from skerry.scheduler.queue.state import Policy
+from skerry.scheduler.queue.state import QueueState
 from skerry.scheduler.queue.view import QueueView
 
 _POLICIES = (
@@ -79,10 +87,10 @@ class BackfillScheduler:
 
     @property
     def has_work(self) -> bool:
-        """Whether a pass has a job to try, or a reservation to make."""
+        """Whether a pass has a job to try, a reservation to make or jobs to describe."""
         if self.keeps_estimates and self._state.reservations.deferred:
             return True
-        return self._next() is not None
+        return self._next() is not None or not self._state.pending.is_described
 
     @property
     def next_due(self) -> float:
@@ -117,7 +125,8 @@ class BackfillScheduler:
                 return
         state = self._state
         if waiting := state.groups.unready(job) if job.attributes.together else job:
-            if waiting not in state.pending or state.quotas.has_waiting:
+            if waiting not in state.pending or state.quotas.holds_up_others(waiting):
+                state.parking.lift_caps_on(waiting)
                 state.reset()
             state.pending.remove(waiting)
 
@@ -161,14 +170,14 @@ class BackfillScheduler:
     def release(self, job: Job, at: float) -> None:
         """Take back the resources of a job whose attempt has ended."""
         state, user = self._state, job.attributes.user
+        state.parking.note_release(state.resources.held[job.id])
         state.resources.release(job.id)
         state.reservations.calendar.remove(job.id)
         size, fraction = state.running.pop(job.id)
         state.fairshare.change(user, -fraction, at)
         if job.is_void:
             state.fairshare.refund(user, fraction, max(at - (job.t_run or 0.0), 0.0))
-        if state.quotas.covers(job):
-            state.quotas.add(job, size, -1)
+        state.discharge(job, size)
         if state.preemptible.pop(job.id, None):
             state.yielding.discard(job.id)
         state.reset()
@@ -178,6 +187,9 @@ class BackfillScheduler:
         state, resources, moved = self._state, self.resources, rebooking.finish()
         resources.take_over(rebooking.resources)
         state.sizes.forget()
+        state.parking.reset(at_caps_too=True)
+        state.pending.forget_rows()
+        state.parking = Parking(state.resources, state.pending, state.quotas, state.sizes)
         state.reservations.calendar = rebooking.calendar
         state.reset()
         return moved
@@ -205,21 +217,27 @@ class BackfillScheduler:
         self._end_pauses(now)
         if front.made or state.pending.is_shared:
             self._reset_if_outdated(now)
-        while budget > 0 and (job := self._next()):
+        effort = state.parking.effort
+        while (budget := budget - (-effort + (effort := state.parking.effort)) // 10) > 0 and (
+            job := self._next()
+        ):
             budget -= _COST_OF_MATCH
+            if state.quotas.covers(job) and state.parking.look_back(job):
+                continue
             found = state.why_withheld(job, now) or self._match(job.request, job.span or inf, now)
             if isinstance(found, Allocation) and state.quotas.covers(job):
                 found = state.quotas.confine(job, found, front.calendar, now)
             if isinstance(found, Allocation) and job.setback:
                 budget -= _COST_OF_MATCH
                 if not (found := self._steer(job, job.setback, found, now)):
-                    state.withhold(job, None)
+                    state.has_withheld = True
+                    state.parking.for_other_nodes(job)
                     continue
             if found is None:
                 self._defer(job, now)
             elif not isinstance(found, Allocation):
                 state.cost += _COST_OF_MATCH
-                state.withhold(job, found)
+                state.withhold(job, found, now)
             elif front.deferred:
                 # Ever more at once, so that a job that does start is matched only a few times.
                 budget -= self._reserve(now, len(front.made) // 2 + 1, budget)
@@ -234,6 +252,9 @@ class BackfillScheduler:
             self._reset_if_outdated(now)
         if self.keeps_estimates and budget > 0:
             self._reserve(now, len(front.deferred), budget // reach)
+        effort = state.parking.effort + 10 * budget // reach
+        while state.parking.effort < effort and not state.pending.is_described:
+            state.parking.describe()
 
     def preempt(self, now: float, grace_of: Callable[[Job], float]) -> list[tuple[Job, Job]]:
         """Return each job that must now be stopped, with the more urgent one that it yields to."""
@@ -333,17 +354,19 @@ class BackfillScheduler:
 
     def _defer(self, job: Job, now: float) -> None:
         """Put a job that does not fit in line for a reservation, or else park it."""
-        state, queue = self._state, self._state.pending.of(job)
+        state, front = self._state, self._state.reservations
         state.cost += _COST_OF_MATCH
-        if self._may_defer() and self._is_in_service(job.request):
-            queue.remove(job)
-            state.reservations.deferred.append(job)
-            state.quotas.promise(job)
+        if not self._may_defer():
+            if not state.parking.for_room(job):
+                starts = (reservation.start for reservation in front.made.values())
+                state.parking.for_time(job, now, starts, front.calendar)
+        elif self._is_in_service(job.request):
+            state.pending.set_aside(job)
+            front.deferred.append(job)
+            state.promise(job)
             state.revision += 1
-        elif self._match(job.request, queue.shortest_like(job), now):
-            queue.park_duration_class(job)
         else:
-            queue.park_request_class(job)
+            state.parking.for_service(job, self._emptied())
 
     def _is_in_service(self, request: Request) -> bool:
         """Return False if the request waits for a drained node, and so should hold up nobody."""
@@ -397,8 +420,7 @@ class BackfillScheduler:
         fraction = state.sizes.fraction(size)
         state.running[job.id] = size, fraction
         state.fairshare.change(job.attributes.user, fraction, start)
-        if state.quotas.covers(job):
-            state.quotas.add(job, size)
+        state.charge(job, size)
         if job.attributes.preemptible_after is not None:
             state.preemptible[job.id], state.may_preempt = job, True
             if job.state is JobState.CLEANUP and job.reason and job.reason["code"] == "preempted":

@@ -1,292 +1,148 @@
 """The waiting jobs in order: by urgency, then by whose user has used least of late, then by age.
 
-One user's jobs with the same request, under the same caps, form a *request class*, and those of
-them with the same duration and urgency a *duration class*. A whole class is *parked*, and so passed
-over, at once: 100,000 equal jobs cost one failed match.
+A job is *open* until it is *parked*, and so passed over, or *set aside* for the front of the queue.
+Jobs are parked in sets, which a `Query` selects, at a cost that hardly depends on their number.
 """
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from heapq import heappop, heappush
-from math import expm1, inf, log
+from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import copy
+from heapq import heapify, heappop, heappush, heapreplace
+from operator import attrgetter
 
-from skerry.scheduler.model.job import MAX_URGENCY, Job
+from skerry.scheduler.model.job import Job
+from skerry.scheduler.queue.fairshare import FairShare
+from skerry.scheduler.queue.page import Lane, Page, Query, Row
 
-# What a user holds now counts as if held this much longer, so that starts alternate between users.
-_AHEAD_SECONDS = 60.0
-# A job's urgency negated, and its id; a number that breaks ties; and the class that had that job.
-_Entry = tuple[int, int, int, "_DurationClass | _RequestClass"]
+# Up to about this size, an operation on a mask costs little more than one on a small number.
+_PAGE = 4096
+_SPARE_PAGES = 8  # beyond twice as many as the jobs would fill
+_BATCH = 128  # rows that are added at once: 1 ms, or 10 if the requests have nothing in common
 
-
-@dataclass(slots=True)
-class _Account:
-    at: float  # of its last change. Reading must not move it: a report may bear an earlier time.
-    used: float = 0.0  # in seconds of the whole cluster, as of `at`
-    holding: float = 0.0  # a fraction of the cluster
+JobSet = Mapping[int, int]  # a mask for each page, by number. It may name jobs that have left.
+_Turn = tuple[int, float, int, Lane]  # a lane's urgency negated, its usage, and its first job's id
 
 
-class FairShare:
-    """Each user's recent use: the fraction of the cluster that they have held, fading with time.
-
-    With a half-life of 0, all users stand equal.
-    """
-
-    def __init__(self, half_life: float = 0.0) -> None:
-        self._mean_life = half_life / log(2)
-        self._accounts: dict[str, _Account] = {}
-        self._usage: dict[str, float] = {}  # a cache, as of the last tick
-        self._now = 0.0
-
-    def tick(self, now: float) -> None:
-        self._now = now
-        self._usage.clear()
-
-    def shift(self, by: float) -> None:
-        self.tick(self._now + by)
-        for account in self._accounts.values():
-            account.at += by
-
-    def change(self, user: str, fraction: float, at: float) -> None:
-        """Note that the user holds so much more from that time on."""
-        if self._mean_life:
-            account = self._accounts.get(user) or self._accounts.setdefault(user, _Account(at))
-            if at > account.at:
-                account.used, account.at = self._used(account, at), at
-            account.holding = max(account.holding + fraction, 0.0)
-            self._usage.pop(user, None)
-
-    def refund(self, user: str, fraction: float, seconds: float) -> None:
-        """Forget that the user has held so much for so long, up to their last change."""
-        if account := self._accounts.get(user):
-            charged = fraction * self._mean_life * -expm1(-seconds / self._mean_life)
-            account.used = max(account.used - charged, 0.0)
-            self._usage.pop(user, None)
-
-    def usage(self, user: str) -> float:
-        """Return the user's recent use as of the last tick. Whoever has less goes first."""
-        usage = self._usage.get(user)
-        if usage is None:
-            account, usage = self._accounts.get(user), 0.0
-            if account:
-                usage = self._used(account, self._now) + account.holding * _AHEAD_SECONDS
-            self._usage[user] = usage
-        return usage
-
-    def account_of(self, user: str) -> tuple[float, float] | None:
-        """Return the time of the user's last change, and their use until then."""
-        account = self._accounts.get(user)
-        return (account.at, account.used) if account else None
-
-    def resume(self, accounts: Mapping[str, tuple[float, float]]) -> None:
-        """Put back what `account_of` gave. What users hold now stays as it is."""
-        for user, (at, used) in accounts.items() if self._mean_life else ():
-            account = self._accounts.setdefault(user, _Account(at))
-            account.at, account.used = at, used
-
-    def _used(self, account: _Account, now: float) -> float:
-        faded = -expm1((account.at - now) / self._mean_life) if now > account.at else 0.0
-        return account.used + (account.holding * self._mean_life - account.used) * faded
+def union(*sets: JobSet) -> JobSet:
+    result: dict[int, int] = {}
+    for jobs in sets:
+        for number, mask in jobs.items():
+            result[number] = result.get(number, 0) | mask
+    return result
 
 
-class _Heap:
-    """A priority queue of classes, by their first jobs.
+def without(jobs: JobSet, others: JobSet) -> JobSet:
+    return {n: left for n, mask in jobs.items() if (left := mask ^ mask & others.get(n, 0))}
 
-    An entry may be too early, and is corrected once it is on top. So removing a job costs nothing
-    here, nor does putting back the one that was first, as happens after every exit.
-    """
 
-    __slots__ = ("_entries",)
+def lane_of(job: Job) -> Lane:
+    return job.urgency, job.attributes.user
 
-    def __init__(self) -> None:
-        self._entries: list[_Entry] = []
 
-    def offer(self, member: "_DurationClass | _RequestClass", job: Job | None) -> None:
-        """List the class no later than that job of it, unless it is parked."""
-        if job and not member.is_parked:
-            turn = -job.urgency, job.id
-            if member.turn is None or turn < member.turn:
-                member.turn = turn
-                heappush(self._entries, (*turn, id(member), member))
+class _Turns:
+    """The lanes in order, by the first of those of their jobs that `mask_of` gives."""
 
-    def first(self) -> Job | None:
-        """Return the first job that is not parked."""
-        entries = self._entries
-        while entries:
-            urgency, job_id, _, member = entries[0]
-            if member.turn != (urgency, job_id):  # An earlier entry has replaced this one.
-                heappop(entries)
-                continue
-            job = None if member.is_parked else member.first()
-            # A lone entry, as that of a sweep, need not be corrected.
-            if job and (len(entries) == 1 or (job.id == job_id and job.urgency == -urgency)):
+    def __init__(self, fairshare: FairShare, mask_of: Callable[[Page], int]) -> None:
+        self._fairshare, self._mask_of = fairshare, mask_of
+        # An entry may be too early, and is corrected once it is on top.
+        self._heap: list[_Turn] = []
+        self._ids: dict[Lane, int] = {}  # in each lane's entry; it has none once it has run out
+        self._epoch: int | None = None  # of the usage in the heap; None if any lane may have jobs
+
+    def forget(self) -> None:
+        self._epoch = None
+
+    def offer(self, job: Job, lane: Lane) -> None:
+        if self._epoch is not None and job.id < self._ids.get(lane, job.id + 1):
+            self._ids[lane] = job.id
+            heappush(self._heap, (-lane[0], self._fairshare.usage(lane[1]), job.id, lane))
+
+    def first(self, lanes: Iterable[Lane], pages: Iterable[Page]) -> Job | None:
+        if not (pages := list(filter(self._mask_of, pages))):
+            return None
+        usage = self._fairshare.usage
+        if self._epoch != self._fairshare.epoch:
+            if self._epoch is None:
+                self._ids = dict.fromkeys(lanes, 0)
+            self._heap = [(-lane[0], usage(lane[1]), id, lane) for lane, id in self._ids.items()]
+            heapify(self._heap)
+            self._epoch = self._fairshare.epoch
+        heap, ids = self._heap, self._ids
+        while heap:
+            urgency, used, id, lane = heap[0]
+            if ids.get(lane) != id:  # An earlier entry has replaced this one.
+                heappop(heap)
+            elif (job := _oldest(pages, lane, self._mask_of)) is None:
+                del ids[heappop(heap)[3]]
+            elif (id, used) == (job.id, usage(lane[1])):
                 return job
-            heappop(entries)
-            member.turn = None
-            self.offer(member, job)
+            else:
+                ids[lane] = job.id
+                heapreplace(heap, (urgency, usage(lane[1]), job.id, lane))
         return None
 
 
-class _DurationClass:
-    __slots__ = ("ids", "is_parked", "jobs", "turn")
-
-    def __init__(self) -> None:
-        self.turn: tuple[int, int] | None = None  # that of its entry in the heap, if it has one
-        self.is_parked = False
-        self.jobs: dict[int, Job] = {}  # They join in any order, as when they are released.
-        self.ids: list[int] = []  # a heap, with some that have left
-
-    def first(self) -> Job | None:
-        while self.ids and self.ids[0] not in self.jobs:
-            heappop(self.ids)
-        return self.jobs[self.ids[0]] if self.ids else None
+def _oldest(pages: Iterable[Page], lane: Lane, mask_of: Callable[[Page], int]) -> Job | None:
+    best = None
+    for page in pages:
+        is_in_time = best is None or page.least_id < best.id
+        if is_in_time and (among := mask_of(page) & page.lanes.get(lane, 0)):
+            job = page.oldest(among)
+            if best is None or job.id < best.id:
+                best = job
+    return best
 
 
-class _RequestClass(_Heap):
-    __slots__ = ("by_duration", "is_parked", "key", "shortest", "turn")
-
-    def __init__(self, key: Hashable) -> None:
-        super().__init__()
-        self.turn: tuple[int, int] | None = None
-        self.key, self.is_parked = key, False
-        self.by_duration: dict[tuple[float, int], _DurationClass] = {}  # and by urgency
-        self.shortest: float | None = None  # of its durations, once that has been worked out
-
-
-class UserQueue(_Heap):
-    """One user's waiting jobs: the most urgent first, and then the oldest."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._by_key: dict[Hashable, _RequestClass] = {}
-        self._class_of: dict[int, _RequestClass] = {}
-        self._parked: list[tuple[_RequestClass, _DurationClass]] = []  # one of each pair is
-        self._last: Job | None = None  # the last to be added
-        self.classes_at = [0] * (MAX_URGENCY + 1)  # how many duration classes have each urgency
-
-    def __contains__(self, job: Job) -> bool:
-        return job.id in self._class_of
-
-    def __len__(self) -> int:
-        return len(self._class_of)
-
-    def copy(self) -> "UserQueue":
-        twin = UserQueue()
-        twin.classes_at = self.classes_at.copy()
-        for old in self._by_key.values():
-            alike = twin._by_key[old.key] = _RequestClass(old.key)
-            alike.is_parked, alike.shortest = old.is_parked, old.shortest
-            for key, each in old.by_duration.items():
-                same = alike.by_duration[key] = _DurationClass()
-                same.jobs, same.ids, same.is_parked = each.jobs.copy(), each.ids[:], each.is_parked
-                twin._class_of |= dict.fromkeys(same.jobs, alike)
-                twin._parked += [(alike, same)] if alike.is_parked or same.is_parked else []
-                alike.offer(same, same.first())
-            twin.offer(alike, alike.first())
-        return twin
-
-    def add(self, job: Job) -> None:
-        last, self._last, alike = self._last, job, None
-        # For copies, this spares hashing the request.
-        if last and last.request is job.request and last.attributes is job.attributes:
-            alike = None if last.setback or job.setback else self._class_of.get(last.id)
-        if alike is None:
-            request_key = _request_key(job)
-            alike = self._by_key.get(request_key)
-            alike = alike or self._by_key.setdefault(request_key, _RequestClass(request_key))
-        self._class_of[job.id], key = alike, (job.span or inf, job.urgency)
-        same = alike.by_duration.get(key)
-        if same is None:
-            same = alike.by_duration[key] = _DurationClass()
-            self.classes_at[job.urgency] += 1
-            if alike.shortest is None or key[0] < alike.shortest:
-                alike.shortest = alike.shortest and key[0]  # If unknown, it stays so.
-                if alike.is_parked:  # This one may fit where longer ones did not.
-                    alike.is_parked = False
-                    self.offer(alike, alike.first())
-        same.jobs[job.id] = job
-        heappush(same.ids, job.id)
-        alike.offer(same, job)
-        self.offer(alike, job)
-
-    def remove(self, job: Job) -> None:
-        alike, key = self._class_of.pop(job.id), (job.span or inf, job.urgency)
-        del (jobs := alike.by_duration[key].jobs)[job.id]
-        if not jobs:
-            del alike.by_duration[key]
-            self.classes_at[job.urgency] -= 1
-            if key[0] == alike.shortest:
-                alike.shortest = None
-            if not alike.by_duration:
-                del self._by_key[alike.key]
-
-    def shortest_like(self, job: Job) -> float:
-        """Return the least duration in the job's request class; math.inf if none has a limit."""
-        alike = self._class_of[job.id]
-        if alike.shortest is None:
-            alike.shortest = min(alike.by_duration)[0]
-        return alike.shortest
-
-    def park_duration_class(self, job: Job) -> None:
-        self._note_parking(job)[1].is_parked = True
-
-    def park_request_class(self, job: Job) -> None:
-        self._note_parking(job)[0].is_parked = True
-
-    def unpark_all(self) -> None:
-        while self._parked:
-            alike, same = self._parked.pop()
-            alike.is_parked = same.is_parked = False
-            alike.offer(same, same.first())
-            self.offer(alike, alike.first())
-
-    def _note_parking(self, job: Job) -> tuple[_RequestClass, _DurationClass]:
-        alike = self._class_of[job.id]
-        self._parked.append((alike, alike.by_duration[job.span or inf, job.urgency]))
-        return self._parked[-1]
-
-
-def _request_key(job: Job) -> Hashable:
-    attributes, setback = job.attributes, job.setback
-    avoids = setback.failed_on if setback and setback.wary_until is not None else None
-    capped_with = attributes.max_running and attributes.submission_id
-    return job.request, attributes.queue, capped_with, attributes.preemptible_after, avoids
+_OPEN, _WAITING = attrgetter("open"), attrgetter("waiting")
 
 
 class PendingQueue:
-    """All users' queues as one."""
+    """One instance's jobs that are ready to start. Those that are set aside are not `in` it."""
 
     def __init__(self, fairshare: FairShare) -> None:
-        self._fairshare = fairshare
-        self._by_user: dict[str, UserQueue] = {}
+        self._pages: dict[int, Page] = {}  # by number; none is empty
+        self._newest = 0  # the number of the page that is being filled
+        self._slots: dict[int, int] = {}  # by job: its page's number and its position, as one
+        self._lanes: dict[Lane, int] = {}  # how many jobs each has
+        self._set_aside = 0  # how many are
+        self._last_user: str | None = None  # of the newest lane
         self.is_shared = False  # whether a second user has ever waited here
+        self._follow(fairshare)
+
+    def _follow(self, fairshare: FairShare) -> None:
+        self._fairshare = fairshare
+        self._open, self._all = _Turns(fairshare, _OPEN), _Turns(fairshare, _WAITING)
 
     def __contains__(self, job: Job) -> bool:
-        return job in self._by_user.get(job.attributes.user, ())
+        if job.id not in self._slots:
+            return False
+        page, bit = self._place(job)
+        return not page.aside & bit
 
     def __len__(self) -> int:
-        return sum(map(len, self._by_user.values()))
+        return len(self._slots) - self._set_aside
 
     def copy(self, fairshare: FairShare) -> "PendingQueue":
-        twin = PendingQueue(fairshare)
-        twin._by_user = {user: queue.copy() for user, queue in self._by_user.items()}
-        twin.is_shared = self.is_shared
+        twin = copy(self)
+        twin._pages = {number: page.copy() for number, page in self._pages.items()}
+        twin._slots, twin._lanes = self._slots.copy(), self._lanes.copy()
+        twin._follow(fairshare)
         return twin
 
     @property
     def top_urgency(self) -> int:
-        """The greatest urgency of a waiting job, parked or not."""
-        counts = (enumerate(queue.classes_at) for queue in self._by_user.values())
-        return max((urgency for each in counts for urgency, count in each if count), default=0)
+        """The greatest urgency of a job, whether it is open, parked or set aside."""
+        return max(self._lanes)[0] if self._lanes else 0
+
+    @property
+    def lanes(self) -> Collection[Lane]:
+        return self._lanes.keys()
 
     @property
     def users(self) -> list[str]:
-        return [user for user, queue in self._by_user.items() if queue]
+        return list({user: None for _, user in self._lanes})
 
     def users_at(self, urgency: int) -> list[str]:
-        return [user for user, queue in self._by_user.items() if queue.classes_at[urgency]]
-
-    def of(self, job: Job) -> UserQueue:
-        return self._by_user[job.attributes.user]
+        return [user for each, user in self._lanes if each == urgency]
 
     def goes_before(self, job: Job, other: Job) -> bool:
         if job.urgency != other.urgency:
@@ -297,25 +153,159 @@ class PendingQueue:
         return (usage(job.attributes.user), job.id) < (usage(other.attributes.user), other.id)
 
     def add(self, job: Job) -> None:
-        queue = self._by_user.get(job.attributes.user)
-        if queue is None:
-            self.is_shared |= bool(self._by_user)
-            self._by_user = {user: queue for user, queue in self._by_user.items() if queue}
-            queue = self._by_user[job.attributes.user] = UserQueue()
-        queue.add(job)
+        lane = job.urgency, job.attributes.user
+        if (count := self._lanes.get(lane)) is None:
+            self.is_shared |= self._last_user not in (None, lane[1])
+            self._last_user = lane[1]
+        self._lanes[lane] = (count or 0) + 1
+        page = self._pages.get(self._newest)
+        if page is None or len(page.jobs) == _PAGE:
+            page = self._add_page(job)
+        self._append(job, lane, page)
 
     def remove(self, job: Job) -> None:
-        self._by_user[job.attributes.user].remove(job)
+        number, position = divmod(self._slots.pop(job.id), _PAGE)
+        page, bit, lane = self._pages[number], 1 << position, (job.urgency, job.attributes.user)
+        page.jobs[position] = None
+        page.waiting ^= bit
+        page.open &= page.waiting
+        if page.aside & bit:
+            page.aside ^= bit
+            self._set_aside -= 1
+        if not page.waiting:
+            del self._pages[number]
+        self._lanes[lane] -= 1
+        if not self._lanes[lane]:
+            del self._lanes[lane]
 
     def first(self) -> Job | None:
-        """Return the first job that is not parked."""
-        best = None
-        for queue in self._by_user.values():
-            job = queue.first()
-            if job and (best is None or self.goes_before(job, best)):
-                best = job
-        return best
+        """Return the first open job."""
+        if len(self._lanes) == 1:
+            return _oldest(self._pages.values(), next(iter(self._lanes)), _OPEN)
+        return self._open.first(self._lanes, self._pages.values())
+
+    def first_of_all(self) -> Job | None:
+        """Return the first job, whether it is open, parked or set aside."""
+        if len(self._lanes) == 1:
+            return _oldest(self._pages.values(), next(iter(self._lanes)), _WAITING)
+        return self._all.first(self._lanes, self._pages.values())
+
+    def first_ahead(self, job: Job, jobs: JobSet) -> Job | None:
+        """Return the first of the jobs, which must all wait, if it goes before that one."""
+        usage, masks = self._fairshare.usage, {self._pages[n]: mask for n, mask in jobs.items()}
+        own, best = (-job.urgency, usage(job.attributes.user)), job
+        for lane in self._lanes if masks else ():
+            if (-lane[0], usage(lane[1])) <= own:
+                other = _oldest(masks, lane, masks.__getitem__)
+                best = other if other and self.goes_before(other, best) else best
+        return None if best is job else best
+
+    def set_aside(self, job: Job) -> None:
+        """Take an open job out until `unpark_all`."""
+        page, bit = self._place(job)
+        page.open ^= bit
+        page.aside |= bit
+        self._set_aside += 1
+
+    def is_open(self, job: Job) -> bool:
+        page, bit = self._place(job)
+        return bool(page.open & bit)
+
+    def park(self, jobs: JobSet) -> None:
+        for number, mask in jobs.items():
+            if page := self._pages.get(number):
+                page.open ^= page.open & mask
+
+    def unpark(self, jobs: JobSet) -> None:
+        for number, mask in jobs.items():
+            if page := self._pages.get(number):
+                page.open |= mask & (page.waiting ^ page.aside)
+        self._open.forget()
 
     def unpark_all(self) -> None:
-        for queue in self._by_user.values():
-            queue.unpark_all()
+        """Open every job, including those that are set aside."""
+        for page in self._pages.values():
+            page.open, page.aside = page.waiting, 0
+        self._set_aside = 0
+        self._open.forget()
+
+    def only(self, job: Job) -> JobSet:
+        number, position = divmod(self._slots[job.id], _PAGE)
+        return {number: 1 << position}
+
+    def opened(self) -> JobSet:
+        return {number: page.open for number, page in self._pages.items() if page.open}
+
+    def parked(self) -> JobSet:
+        pages = self._pages.items()
+        return {n: mask for n, page in pages if (mask := page.waiting ^ page.open ^ page.aside)}
+
+    def still_waiting(self, jobs: JobSet) -> JobSet:
+        pages = self._pages
+        return {n: m for n, mask in jobs.items() if n in pages and (m := mask & pages[n].waiting)}
+
+    def select(self, query: Query, jobs: JobSet) -> JobSet:
+        """Return those of the jobs, which must all wait, that are described and answer a query."""
+        pages = self._pages
+        return {n: found for n, mask in jobs.items() if (found := pages[n].select(query, mask))}
+
+    def behind(self, job: Job, jobs: JobSet) -> JobSet:
+        """Return those of the jobs, which must all wait, that follow that one in its lane."""
+        pages, lane = self._pages, lane_of(job)
+        own = ((n, mask & pages[n].lanes.get(lane, 0)) for n, mask in jobs.items())
+        return {
+            n: m if pages[n].least_id > job.id else pages[n].younger(job, m) for n, m in own if m
+        }
+
+    def lanes_in(self, jobs: JobSet) -> set[Lane]:
+        found: set[Lane] = set()
+        for number, mask in jobs.items():
+            lanes = self._pages[number].lanes
+            found.update(lane for lane in lanes.keys() - found if lanes[lane] & mask)
+        return found
+
+    @property
+    def is_described(self) -> bool:
+        """Whether no more than one batch of jobs is without rows."""
+        if len(self._slots) <= _BATCH:
+            return True
+        pages = self._pages.values()
+        return sum(len(page.jobs) - page.described for page in pages) <= _BATCH
+
+    def has_row(self, job: Job) -> bool:
+        number, position = divmod(self._slots[job.id], _PAGE)
+        return position < self._pages[number].described
+
+    def describe(self, row_of: Callable[[Job], Row], near: Job | None = None) -> int:
+        """Add a batch of rows, on that job's page if one is given. Return how many were added."""
+        pages = [self._place(near)[0]] if near else self._pages.values()
+        page = next((page for page in pages if page.described < len(page.jobs)), None)
+        return page.describe(_BATCH, row_of) if page else 0
+
+    def forget_rows(self) -> None:
+        for page in self._pages.values():
+            page.forget_rows()
+
+    def _place(self, job: Job) -> tuple[Page, int]:
+        number, position = divmod(self._slots[job.id], _PAGE)
+        return self._pages[number], 1 << position
+
+    def _append(self, job: Job, lane: Lane, page: Page) -> None:
+        self._slots[job.id] = self._newest * _PAGE + len(page.jobs)
+        page.append(job, lane)
+        self._open.offer(job, lane)
+        self._all.offer(job, lane)
+
+    def _add_page(self, first: Job) -> Page:
+        """Begin a page. If there are too many, the jobs of the emptiest move to it, and are open."""
+        pages, moving = self._pages, []
+        if len(pages) > 2 * len(self._slots) // _PAGE + _SPARE_PAGES:
+            free = (number for number, page in pages.items() if not page.aside)
+            number = min(free, key=lambda each: pages[each].waiting.bit_count(), default=None)
+            if number is not None and pages[number].waiting.bit_count() < _PAGE:
+                moving = [job for job in pages.pop(number).jobs if job]
+        self._newest += 1
+        page = pages[self._newest] = Page((moving[0] if moving else first).id)
+        for job in moving:
+            self._append(job, lane_of(job), page)
+        return page

@@ -31,7 +31,8 @@ class Preemption:
 
     @property
     def next_look(self) -> float:
-        if not self._queue.preemptible:
+        # A look passes over jobs in sets, so it waits for the passes that describe them.
+        if not self._queue.preemptible or not self._queue.pending.is_described:
             return inf
         return max(self._rests_until, 0.0 if self._queue.may_preempt else self._ripens)
 
@@ -45,8 +46,7 @@ class Preemption:
         """Return each job that must yield, with the one that it yields to."""
         if now < self.next_look:
             return []
-        queue, first = self._queue, self._queue.reservations.first
-        top = max(queue.pending.top_urgency, first.urgency if first else 0)
+        queue, top = self._queue, self._queue.pending.top_urgency
         running = queue.preemptible.values() if top else ()
         lower = [job for job in running if job.urgency < top and job.state is JobState.RUN]
         ripe = [job for job in lower if _ripe_at(job) <= now]
@@ -89,23 +89,24 @@ class _Look:
             job = pending.first()
             if job is None or job.urgency <= self._ripe[0].urgency:
                 break
+            if queue.quotas.covers(job) and queue.parking.look_back(job):
+                continue
             if why := queue.why_withheld(job, self._now):
-                queue.withhold(job, why)
+                queue.withhold(job, why, self._now)
             elif allocation := self._make_room(job):
                 served.append((job, size := queue.sizes.of(job.request, allocation)))
-                pending.remove(job)
-                queue.quotas.add(job, size)
+                pending.set_aside(job)
+                queue.charge(job, size)
             else:
                 failures += 1 if queue.policy.backfills else _MOST_FAILURES
-                pending.of(job).park_request_class(job)
+                queue.parking.for_equals(job)
                 # Room that is made on its reservation would not be given to a later job.
                 if job in reserved:
                     for grant in reserved[job].allocation.grants:
                         self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
-                    queue.quotas.promise(job)
+                    queue.promise(job)
         for job, size in served:
-            pending.add(job)
-            queue.quotas.add(job, size, -1)
+            queue.discharge(job, size)
         queue.reset()
         return self._chosen
 

@@ -1,7 +1,8 @@
 """Caps on what runs at once: a user's, a queue's, or that of one submission's copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
+from math import inf
 from typing import Literal, NamedTuple
 
 from skerry.scheduler.match.calendar import Calendar
@@ -35,13 +36,9 @@ class Quotas:
         self._has_rules = bool(rules.user_caps) or any(q.caps for q in rules.queues.values())
         self._held: dict[Scope, tuple[float, ...]] = {}
         self._blocked: dict[tuple[Scope, str], Job] = {}  # the first job to wait at each cap
-        # The users and urgencies that are parked behind it: fair order may turn meanwhile.
-        self._behind: set[tuple[Scope, str, str, int]] = set()
+        # The urgencies and users that are parked behind it: fair order may turn meanwhile.
+        self._behind: dict[tuple[Scope, str], frozenset[tuple[int, str]]] = {}
         self._promised: dict[Scope, list[tuple[Job, Size]]] = {}  # to jobs with a reservation
-
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._blocked)
 
     def copy(self, goes_before: Callable[[Job, Job], bool]) -> "Quotas":
         twin = copy(self)
@@ -54,9 +51,21 @@ class Quotas:
         """Return False if no cap can apply to the job."""
         return self._has_rules or job.attributes.max_running > 0
 
+    def caps_on(self, job: Job) -> list[tuple[Scope, Caps]]:
+        """Return the job's caps, in the order in which they are checked."""
+        attributes, rules = job.attributes, self._rules
+        found: list[tuple[Scope, Caps]] = []
+        if attributes.max_running:
+            found.append((("copies", attributes.submission_id), Caps(jobs=attributes.max_running)))
+        if caps := rules.user_caps.get(attributes.user) or rules.user_caps.get(EVERYONE):
+            found.append((("user", attributes.user), caps))
+        if (queue := rules.queues.get(attributes.queue or "")) and queue.caps:
+            found.append((("queue", queue.name), queue.caps))
+        return found
+
     def add(self, job: Job, size: Size, sign: int = 1) -> None:
         """Count a job that runs; or, with a sign of -1, count it no longer."""
-        for scope, _ in self._caps_on(job):
+        for scope, _ in self.caps_on(job):
             before = self._held.pop(scope, (0, 0, 0))
             after = tuple(held + sign * more for held, more in zip(before, size, strict=False))
             if after[0]:
@@ -64,23 +73,55 @@ class Quotas:
 
     def promise(self, job: Job) -> None:
         """Keep room under its caps for a job that has a reservation."""
-        for scope, _ in self._caps_on(job) if self.covers(job) else ():
+        for scope, _ in self.caps_on(job):
             self._promised.setdefault(scope, []).append((job, self._sizes.least(job.request)))
+
+    def promised(self, scope: Scope, resource: str) -> float:
+        return sum(getattr(size, resource) for _, size in self._promised.get(scope, ()))
+
+    def forget_promises(self) -> None:
+        self._promised.clear()
 
     def note_waiting(self, job: Job, violation: QuotaViolation) -> None:
         """Keep later jobs from passing one that is parked at a cap."""
         first = self._blocked.get(cap := (violation.scope, violation.resource))
-        if violation.behind:
-            if first is violation.behind and first.attributes.user != job.attributes.user:
-                self._behind.add((*cap, job.attributes.user, job.urgency))
         # One that is over the cap by itself, as after a change of rules, must hold up nobody.
-        elif violation.wanted <= violation.cap and (first is None or self._goes_before(job, first)):
+        may_block = not violation.behind and violation.wanted <= violation.cap
+        if may_block and (first is None or self._goes_before(job, first)):
             self._blocked[cap] = job
 
-    def forget_waiting(self) -> None:
-        self._behind.clear()
-        self._blocked.clear()
-        self._promised.clear()
+    def note_behind(self, scope: Scope, resource: str, lanes: Iterable[tuple[int, str]]) -> None:
+        """Note the urgencies and users of the jobs that are parked behind the first at a cap."""
+        user = self._blocked[cap := (scope, resource)].attributes.user
+        others = frozenset(lane for lane in lanes if lane[1] != user)
+        self._behind[cap] = others | self._behind.get(cap, others)
+
+    def forget_waiting(self, scope: Scope) -> None:
+        for resource in Caps._fields:
+            self._blocked.pop((scope, resource), None)
+            self._behind.pop((scope, resource), None)
+
+    def first_at(self, scope: Scope, resource: str) -> Job | None:
+        return self._blocked.get((scope, resource))
+
+    def first_in_line(self, job: Job) -> list[tuple[Scope, str, Job]]:
+        """Return the first job to wait at each of that job's own caps, and at each queue's."""
+        own = (scope for scope, _ in self.caps_on(job) if scope[0] != "queue")
+        scopes: list[Scope] = [*own, *(("queue", name) for name in self._rules.queues)]
+        caps = ((scope, resource) for scope in scopes for resource in Caps._fields)
+        return [(*cap, self._blocked[cap]) for cap in caps if cap in self._blocked]
+
+    def holds_up_others(self, job: Job) -> bool:
+        return bool(self._blocked) and any(each is job for *_, each in self.first_in_line(job))
+
+    def open_to(self, job: Job) -> Iterator[tuple[Scope, str, float, float]]:
+        """Yield each of the job's caps at which no earlier job waits, and how much is spare."""
+        for scope, caps in self.caps_on(job):
+            holding = self._held.get(scope, (0, 0, 0))
+            for resource, cap, held in zip(Caps._fields, caps, holding, strict=True):
+                first = self._blocked.get((scope, resource))
+                if cap < inf and not (first and self._goes_before(first, job)):
+                    yield scope, resource, cap, cap - held
 
     def violation(
         self, job: Job, size: Size | None = None, *, alone: bool = False
@@ -90,7 +131,7 @@ class Quotas:
         If `alone`, judge it as if nothing else ran or waited.
         """
         size = size or self._sizes.least(job.request)
-        for scope, caps in self._caps_on(job):
+        for scope, caps in self.caps_on(job):
             holding = (0, 0, 0) if alone else self._held.get(scope, (0, 0, 0))
             for resource, cap, held, wanted in zip(Caps._fields, caps, holding, size, strict=False):
                 if not wanted:
@@ -116,7 +157,7 @@ class Quotas:
     def _ahead(self, job: Job, scope: Scope, resource: str, spare: float) -> Job | None:
         """Return an earlier job that needs what this one would take."""
         first = self._blocked.get((scope, resource))
-        is_parked = (scope, resource, job.attributes.user, job.urgency) in self._behind
+        is_parked = (job.urgency, job.attributes.user) in self._behind.get((scope, resource), ())
         if first and (is_parked or self._goes_before(first, job)):
             return first
         for other, size in self._promised.get(scope, ()):
@@ -125,14 +166,3 @@ class Quotas:
             if (spare := spare - getattr(size, resource)) < -ROUNDING:
                 return other
         return None
-
-    def _caps_on(self, job: Job) -> list[tuple[Scope, Caps]]:
-        attributes, rules = job.attributes, self._rules
-        found: list[tuple[Scope, Caps]] = []
-        if attributes.max_running:
-            found.append((("copies", attributes.submission_id), Caps(jobs=attributes.max_running)))
-        if caps := rules.user_caps.get(attributes.user) or rules.user_caps.get(EVERYONE):
-            found.append((("user", attributes.user), caps))
-        if (queue := rules.queues.get(attributes.queue or "")) and queue.caps:
-            found.append((("queue", queue.name), queue.caps))
-        return found

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
 from skerry.scheduler.match.chunk import Single
 from skerry.scheduler.match.compiled import CompiledRequest
+from skerry.scheduler.match.footprint import Reading
+from skerry.scheduler.match.request import CORE, DEVICE, GPU, MIG
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.inventory import Inventory
 
 ROUNDING = 1e-6  # of sums of fractions of GPUs
+GRAIN = 2**20  # Bounds are in whole parts of a job, core or GPU, which has so many.
 _REMEMBERED = 2048
+_UNBOUNDED = 2**60
 
 
 class Size(NamedTuple):
@@ -24,6 +29,14 @@ class Size(NamedTuple):
     cores: int = 0
     gpus: float = 0  # a slice or a share counts as its fraction of the GPU's memory
     nodes: int = 0
+
+
+class _Extremes(NamedTuple):
+    """The least and the most that a cluster's nodes and GPUs have."""
+
+    cores: tuple[int, int]
+    gpus: tuple[int, int]
+    gpu_memory: tuple[int, int]
 
 
 class Sizes:
@@ -38,6 +51,7 @@ class Sizes:
         self.least: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._least)
         self.floor: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._floor)
         self._total: Size | None = None
+        self._extremes: _Extremes | None = None
 
     @property
     def total(self) -> Size:
@@ -56,6 +70,35 @@ class Sizes:
         # Adding 16 rounds off the low bits, so that sums of fractions are exact in any order.
         return max(size.cores / (total.cores or 1), size.gpus / (total.gpus or 1)) + 16 - 16
 
+    def bounds(self, reading: Reading) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """Return jobs, cores and GPUs between which `least` lies, in grains, with no match made."""
+        form, sizes, footprint = reading
+        extremes = self._extremes = self._extremes or _extremes_of(self._resources.cluster)
+        shares = [size * GRAIN for (kind, _), size in sizes.items() if kind == "gpu-memory"] or [0]
+        least_share = max(min(shares) // extremes.gpu_memory[1], 1)
+        most_share = ceil(max(shares) / extremes.gpu_memory[0])
+        cores = most_cores = gpus = most_gpus = 0
+        for each, is_exclusive, number in form.units:
+            own, whole = each.get(CORE, 0) * GRAIN, each.get(GPU, 0) * GRAIN
+            parts, shared = each.get(MIG, 0) + each.get(DEVICE, 0), each.get(("gpu-memory", 1), 0)
+            cores += number * own
+            gpus += number * (
+                whole + parts + (bool(shared) if is_exclusive else shared * least_share)
+            )
+            if is_exclusive:
+                most_cores += number * extremes.cores[1] * GRAIN
+                most_gpus += number * extremes.gpus[1] * GRAIN
+            else:
+                most_cores += number * own
+                most_gpus += number * (whole + parts * GRAIN + shared * most_share)
+        if footprint.amounts.get("idle"):
+            nodes = footprint.amounts["nodes"] * GRAIN
+            cores, gpus = max(cores, nodes * extremes.cores[0]), max(gpus, nodes * extremes.gpus[0])
+        if not form.is_bounded:
+            most_cores = most_gpus = _UNBOUNDED
+        jobs = (len(form.bare.members) or 1) * GRAIN
+        return (jobs, cores, gpus), (jobs, most_cores, most_gpus)
+
     def _least(self, request: Request) -> Size:
         """Return the size of what the request would get of the empty cluster."""
         return self.of(request, self._resources.matcher.least(request) or Allocation(()))
@@ -71,6 +114,15 @@ class Sizes:
         if unit.exclusive:
             cores = max(cores, min(len(n.inventory.cores) for n in self._resources.cluster.nodes))
         return Size(1, count * cores, 0 if matcher.mig_as_gpu else count * unit.gpus)
+
+
+def _extremes_of(cluster: Cluster) -> _Extremes:
+    inventories = [shape.inventory for shape in set(cluster.shapes) if shape.inventory.cores]
+    cores = [len(each.cores) for each in inventories] or [0]
+    whole = min((sum(not gpu.mig_mode for gpu in each.gpus) for each in inventories), default=0)
+    gpus = max((len(each.gpus) for each in inventories), default=0)
+    memory = [gpu.memory for each in inventories for gpu in each.gpus if gpu.memory] or [1]
+    return _Extremes((min(cores), max(cores)), (whole, gpus), (min(memory), max(memory)))
 
 
 def at_least(request: Request) -> Request:

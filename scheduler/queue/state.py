@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from copy import copy, deepcopy
+from copy import copy
 from itertools import chain, pairwise, starmap
 from math import inf
 from typing import Literal, NamedTuple
@@ -11,8 +11,10 @@ from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Calendar, Reservation
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.job import Demands, Job
+from skerry.scheduler.queue.fairshare import FairShare
 from skerry.scheduler.queue.groups import Groups
-from skerry.scheduler.queue.pending import FairShare, PendingQueue
+from skerry.scheduler.queue.parking import Parking
+from skerry.scheduler.queue.pending import PendingQueue
 from skerry.scheduler.queue.quotas import Quotas, QuotaViolation
 from skerry.scheduler.queue.rules import Rules
 from skerry.scheduler.queue.size import Size, Sizes
@@ -30,7 +32,7 @@ class Policy(NamedTuple):
 
 
 class Reservations:
-    """The jobs at the front of the queue that do not fit. They are not in the pending queue."""
+    """The jobs at the front of the queue that do not fit. The pending queue has them set aside."""
 
     def __init__(self, calendar: Calendar) -> None:
         self.calendar = calendar
@@ -84,6 +86,7 @@ class QueueState:
         self.fairshare = FairShare(rules.half_life)
         self.pending = PendingQueue(self.fairshare)
         self.quotas = Quotas(rules, self.sizes, self.pending.goes_before)
+        self.parking = Parking(resources, self.pending, self.quotas, self.sizes)
         self.groups = Groups()
         self.reservations = Reservations(Calendar(resources.matcher, resources.state))
         self.running: dict[int, tuple[Size, float]] = {}  # with its fraction of the cluster
@@ -108,28 +111,27 @@ class QueueState:
     def copy(self, reservations: Reservations) -> "QueueState":
         """Return books of their own, with a copy of those reservations. Jobs are shared."""
         twin = copy(self)
-        twin.resources, twin.fairshare = self.resources.copy(), deepcopy(self.fairshare)
+        twin.resources, twin.fairshare = self.resources.copy(), self.fairshare.copy()
         twin.reservations = reservations.copy(twin.resources)
         twin.pending = self.pending.copy(twin.fairshare)
         twin.quotas, twin.groups = self.quotas.copy(twin.pending.goes_before), self.groups.copy()
+        twin.parking = self.parking.copy(twin.resources, twin.pending, twin.quotas)
         twin.running, twin.too_long = self.running.copy(), self.too_long.copy()
         twin.preemptible, twin.yielding = self.preemptible.copy(), self.yielding.copy()
         twin.demands, twin.standings = self.demands.copy(), self.standings.copy()
         return twin
 
     def reset(self) -> None:
-        """Drop all reservations, and give every waiting job another try."""
+        """Drop all reservations, and give every waiting job another try that could start."""
         self.revision += 1
         self.restarts += self.was_cut_short
         self.may_preempt, self.was_cut_short = True, False
         self.has_withheld = self.has_backfilled = self.has_turned = False
         self.cost, self.standings = 0, {}
-        self.quotas.forget_waiting()
         self.too_long.clear()
         self.reservations.defer_all()
-        while self.reservations.deferred:
-            self.pending.add(self.reservations.deferred.pop())
-        self.pending.unpark_all()
+        self.reservations.deferred.clear()
+        self.parking.reset(at_caps_too=bool(self.yielding))
 
     def compare_standings(self) -> None:
         """Set `has_turned` if waiting users have changed places since this was last called.
@@ -161,13 +163,32 @@ class QueueState:
             return "preempting"
         return self.quotas.violation(job) if self.quotas.covers(job) else None
 
-    def withhold(self, job: Job, why: Withheld | None) -> None:
-        """Park the job, and with it all that are withheld for the same reason, or avoid nodes."""
-        self.has_withheld = True
-        if isinstance(why, QuotaViolation):
-            self.quotas.note_waiting(job, why)
-        # A shorter job may have time, and a more urgent one would not be behind.
-        if why == "no_time_left" or (isinstance(why, QuotaViolation) and why.behind):
-            self.pending.of(job).park_duration_class(job)
+    def withhold(self, job: Job, why: Withheld, now: float) -> None:
+        """Park the job, and with it all that are withheld for the same reason."""
+        is_lasting = False
+        if why == "no_time_left":
+            self.parking.for_deadline(job, now, self.deadline)
+        elif why == "preempting":
+            self.parking.for_preemption(job)
         else:
-            self.pending.of(job).park_request_class(job)
+            may_last = self.deadline == inf and not self.yielding
+            is_lasting = self.parking.for_cap(job, why, may_last=may_last)
+        self.has_withheld |= not is_lasting
+
+    def promise(self, job: Job) -> None:
+        """Keep room under its caps for a job that is to get a reservation."""
+        if self.quotas.covers(job):
+            self.quotas.promise(job)
+            self.parking.note_claim(job, has_started=False)
+
+    def charge(self, job: Job, size: Size) -> None:
+        """Count a job towards its caps."""
+        if self.quotas.covers(job):
+            self.quotas.add(job, size)
+            self.parking.note_claim(job, has_started=True)
+
+    def discharge(self, job: Job, size: Size) -> None:
+        """Undo `charge`. A reset must follow."""
+        if self.quotas.covers(job):
+            self.quotas.add(job, size, -1)
+            self.parking.lift_caps_on(job)

@@ -6,7 +6,6 @@ from math import inf
 import pytest
 
 from skerry.scheduler.model.events import NodeDrained, NodeUndrained
-from skerry.scheduler.queue.pending import UserQueue
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import copies, machine
 from tests.scheduler.match.chance import any_cluster, any_request
@@ -93,46 +92,3 @@ def test_a_backfilled_job_delays_none_of_many_reservations(seed):
 
         after = bench.scheduler.view.reservations(bench.now)
         assert [job.id for job in before if after[job].start > before[job].start] == []
-
-
-def turn_of(job):
-    return -job.urgency, job.id
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_users_queue_offers_the_first_job_that_is_not_parked(seed):
-    rng, bench, line = random.Random(seed), Bench(machine()), UserQueue()
-    waiting, parked = [], []  # `parked` may be passed over; all others must not be
-    for _ in range(300):
-        first, chance = line.first(), rng.random()
-        twin = line.copy()
-        assert twin.first() is first
-        twin.unpark_all()
-        assert twin.first() is min(waiting, key=turn_of, default=None)
-        due = min(
-            (job for job in waiting if not any(p(job) for p in parked)), key=turn_of, default=None
-        )
-        assert first is due or (parked and first and (due is None or turn_of(first) < turn_of(due)))
-        if chance < 0.45 or not first:
-            asked = f"slot>core[{rng.randint(1, 3)}]", rng.choice([0, 5, 10])
-            waiting.append(bench.job(*asked, urgency=rng.choice([8, 16])))
-            line.add(waiting[-1])
-        elif chance < 0.7:
-            line.remove(waiting.pop(rng.randrange(len(waiting))))
-        elif chance < 0.8:
-            line.park_duration_class(first)
-            parked.append(
-                lambda job, at=first: (job.request, job.duration) == (at.request, at.duration)
-            )
-        elif chance < 0.9:
-            least = min(job.duration or inf for job in waiting if job.request == first.request)
-            assert line.shortest_like(first) == least
-            line.park_request_class(first)
-            parked.append(
-                lambda job, at=first, least=least: (
-                    job.request == at.request and (job.duration or inf) >= least
-                )
-            )
-        else:
-            line.unpark_all()
-            parked.clear()

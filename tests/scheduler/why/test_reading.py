@@ -9,7 +9,7 @@ import pytest
 
 from skerry.scheduler.core.fit import FIRST_ID
 from skerry.scheduler.core.waiting import why_waiting
-from skerry.scheduler.queue.pending import FairShare
+from skerry.scheduler.queue.fairshare import FairShare
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.history import History, for_each_seed
 from tests.scheduler.match.build import machine

@@ -1,0 +1,103 @@
+"""Passing over jobs in sets changes no start, and an exit costs little however many wait."""
+
+import random
+from math import inf
+
+import pytest
+
+from skerry.jobspec.model import Retry
+from skerry.scheduler.model.events import (
+    GpuDrained,
+    NodeDrained,
+    NodeUndrained,
+)
+from skerry.scheduler.queue import backfill, pending
+from tests.scheduler.core.bench import Bench
+from tests.scheduler.core.untidy import any_cluster, any_wish
+from tests.scheduler.queue.one_by_one import OneByOne
+
+CAPS = [{}, {}, {"cores": 12, "gpus": 2}, {"jobs": 3}, {"gpus": 1}, {"jobs": 5, "cores": 8}]
+
+
+def with_other_memory(rng, resources):
+    def changed(each):
+        if each.type.endswith("memory"):
+            size = rng.randint(each.count.min // 2, each.count.min)
+            return each._replace(count=each.count._replace(min=size, max=size))
+        return each._replace(children=with_other_memory(rng, each.children))
+
+    return tuple(map(changed, resources))
+
+
+def history(seed, *, is_naive):
+    """Returns every start in turn, with its time and place."""
+    rng = random.Random(seed)
+    has_caps, taste = rng.random() < 0.6, rng.choice(["none", "whole", "shares", "slices"])
+    rules = {"fairness": {"half-life": rng.choice(["off", "10m"])}}
+    if has_caps:
+        queues = {name: {"caps": rng.choice([{}, *CAPS])} for name in ("one", "two")}
+        rules |= {"caps": {"*": rng.choice(CAPS)}, "queues": queues}
+    deadline = {"ends_at": 400, "carries_over": True} if rng.random() < 0.15 else {}
+    policy = rng.choice(["easy", "easy", "easy", "fcfs", "hybrid"])
+    match = rng.choice(["pack", "pack", "pack", "low", "lonodex"])
+    options = {"mig_as_gpu": rng.random() < 0.2, "mps": rng.random() < 0.3} | deadline
+    bench = Bench(any_cluster(rng), policy, match, rules, **options)
+    state, nodes = bench.scheduler._state, bench.resources.cluster.nodes
+    state.policy = state.policy._replace(reservations=min(state.policy.reservations, 3))
+    if is_naive:
+        state.parking = OneByOne(state.resources, state.pending, state.quotas, state.sizes)
+    drawn = (any_wish(rng, taste)[0] for _ in range(30))
+    wishes = [each for each in drawn if not bench.explainer.why_never(each)][:12]
+    users, starts = ["ada", "bob", "cy"][: rng.randint(1, 3)], {}
+    preemptible = [None] * 3 + [0] * (rng.random() < 0.3)
+
+    def submit():
+        shared = {"user": rng.choice(users), "urgency": rng.choice([16] * 5 + [8, 20])}
+        shared |= {"queue": rng.choice(["one", "two"]) if has_caps else None}
+        ties = rng.choice([{}] * 9 + [{"together": "anywhere"}, {"max_running": 2}])
+        if "together" not in ties:
+            shared |= {"retry": Retry(2), "preemptible_after": rng.choice(preemptible)}
+        jobs = []
+        for _ in range(2 if "together" in ties else rng.randint(1, 6)):
+            wish = rng.choice(wishes)
+            wish = wish._replace(resources=with_other_memory(rng, wish.resources))
+            jobs.append(bench.job(wish, rng.choice([0, 30, rng.uniform(5, 200)]), **shared))
+        bench.submit_all(*jobs, **ties)
+
+    for step in range(60 if wishes else 0):
+        bench.advance(bench.now + rng.choice([0, 1, 5]))
+        chance, node = rng.random(), rng.choice(nodes)
+        if chance < 0.3 or step < 10:
+            submit()
+        elif chance < 0.75 and bench.running:
+            bench.finish(rng.choice(bench.running), status=rng.choice([0, 0, 0, 256]))
+        elif chance < 0.8 and bench.waiting:
+            bench.cancel(rng.choice(bench.waiting))
+        elif chance < 0.85 and bench.waiting:
+            bench.change(rng.choice(bench.waiting), urgency=rng.choice([0, 16, 20]))
+        elif chance < 0.88 and node.inventory.gpus:
+            bench.tell(GpuDrained(node.rank, node.inventory.gpus[0].uuid, "hot"))
+        elif chance < 0.92:
+            bench.tell(NodeDrained(node.rank, "repairs"))
+        else:
+            bench.tell(NodeUndrained(node.rank))
+        bench.let_stop()
+        for job in bench.running:
+            starts.setdefault((job.id, job.attempt), (job.t_run, job.allocation))
+    return list(starts.items())
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    monkeypatch.setattr(pending, "_PAGE", 16)
+    monkeypatch.setattr(pending, "_BATCH", 4)
+    monkeypatch.setattr(pending, "_SPARE_PAGES", 0)
+    # Else the oracle's greater work would decide whether reservations are made again.
+    monkeypatch.setattr(backfill, "_MOST_REDONE", inf)
+    monkeypatch.setattr(backfill.BackfillScheduler.schedule, "__defaults__", (10**9,))
+
+
+@pytest.mark.usefixtures("small_pages")
+@pytest.mark.parametrize("seed", range(20))
+def test_jobs_start_as_if_each_were_tried_for_itself(seed):
+    assert history(seed, is_naive=False) == history(seed, is_naive=True)
