@@ -15,7 +15,7 @@ from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.match.policy import BY_NAME
 from skerry.scheduler.match.refusal import Refusal, explain
 from skerry.scheduler.match.request import MatchOptions, UnknownType, normalize, rounded_up
-from skerry.scheduler.match.search import GaveUp
+from skerry.scheduler.match.search import GaveUp, tally
 from skerry.scheduler.match.state import Outages, ReadOnlyState, State
 from skerry.scheduler.match.survey import Survey
 from skerry.scheduler.model.allocation import Allocation
@@ -24,6 +24,7 @@ from skerry.scheduler.model.cluster import Cluster
 POLICIES = tuple(BY_NAME)
 _COMPILED_REQUESTS = 2_048
 _CONSTRAINTS = 256
+_COMPILING, _PLACING, _CHOOSING = 150, 30, 10  # microseconds, roughly
 _COARSE_BITS = 3, 9  # Amounts go up by a quarter at most, and failing that by 0.4%.
 
 
@@ -49,8 +50,15 @@ class Matcher:
         # With no job: what is in service, and the same with every node's parts back.
         self._emptied: tuple[State, State] | None = None
         self.compile = lru_cache(_COMPILED_REQUESTS)(self._compile)
-        self._allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
+        self.allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
+        self._compiling = 0
+
+    @property
+    def effort(self) -> int:
+        """The work done so far, in about microseconds. What a memo spares is not counted."""
+        remembered, placed, _, _ = self._context.place.cache_info()
+        return self._compiling + remembered + placed * _PLACING + tally.choices * _CHOOSING
 
     def match(
         self,
@@ -139,6 +147,7 @@ class Matcher:
             return None
 
     def _compile(self, request: Request) -> CompiledRequest | Refusal:
+        self._compiling += _COMPILING
         if request.members:
             members = []
             for member in request.members:
@@ -152,10 +161,11 @@ class Matcher:
             return Refusal(True, "unknown_type", unknown.kind, 1, 0, unknown.parent)
         selector, whole_nodes = self._context.policy.selector, self._context.policy.whole_nodes
         options = MatchOptions(selector, request.gpu, self.mig_as_gpu, self.mps, whole_nodes)
-        return CompiledRequest(needs, options, self._allowed(request.constraint), self._context)
+        return CompiledRequest(needs, options, self.allowed(request.constraint), self._context)
 
     def _nodes_matching(self, constraint: Constraint | None) -> int:
         if constraint is None:
             return self._cluster_index.working_ranks
         nodes = self.cluster.nodes
+        self._compiling += len(nodes)
         return sum(1 << n.rank for n in nodes if constraint.matches(n.rank, n.name, n.properties))

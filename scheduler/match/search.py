@@ -21,6 +21,15 @@ class GaveUp(Exception):  # noqa: N818
     """The search used its allowance with arrangements still untried."""
 
 
+class _Tally:
+    """The choices that all searches have replayed. Only differences mean anything."""
+
+    choices = 0
+
+
+tally = _Tally()
+
+
 class Trail:
     """The choices that an attempt is to make."""
 
@@ -69,11 +78,14 @@ class Trail:
 def explore(attempt: Callable[[Trail], _Result], allowance: int) -> _Result | None:
     """Return the first success, or None. `allowance` bounds the choices that are replayed."""
     trail = Trail()
-    while True:
-        try:
-            return attempt(trail)
-        except DeadEnd:
-            if not trail._turn_back():
-                return None
-            if trail.effort > allowance:
-                raise GaveUp from None
+    try:
+        while True:
+            try:
+                return attempt(trail)
+            except DeadEnd:
+                if not trail._turn_back():
+                    return None
+                if trail.effort > allowance:
+                    raise GaveUp from None
+    finally:
+        tally.choices += trail.effort

@@ -1,41 +1,38 @@
 """Which waiting jobs start, and which get a reservation.
 
 Jobs are taken in turn. One that fits now, and delays no reservation, starts. One that does not
-is *deferred* to get a reservation while the policy has any left, and is otherwise parked.
-Reservations and parking last until resources come back or a job jumps the queue, so nothing is
-tried again in vain.
+is *deferred* to get a reservation while the policy has any left, and is otherwise parked, with
+all that would fare no better. Reservations and parking last until resources come back or a job
+jumps the queue, so nothing is tried again in vain.
 
 Deferred jobs are reserved for only as far as it takes to rule out a later job that fits, since
 more reservations could not let it in. No job starts until all ahead of it have theirs.
+
+Each exit sends the next pass back to the front. Where the walk takes several passes, as with many
+reservations, exits could keep it from ever ending. A *scout*, a copy of the queue, then finishes
+one, and its starts are those that would have been made had the exits been heard of that much later.
 
 Reservations are not stored, so for a restart to change nothing, each start must be one that a new
 scheduler would make. A backfilled start leaves most reservations as they would be made anew. The
 others are made again after the pass, unless one would then be later: backfill must delay none.
 """
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from copy import copy
 from math import inf
+
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.compiled import Joined
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.job import HOLD_URGENCY
-from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.job import JobState
-from skerry.scheduler.model.job import Memo
-from skerry.scheduler.model.job import Setback
-from skerry.scheduler.queue.backoff import Backoff
-from skerry.scheduler.queue.backoff import nodes_to_avoid
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
+from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
 from skerry.scheduler.queue.parking import Parking
 from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.queue.rebooking import Rebooking
 from skerry.scheduler.queue.rules import Rules
-from skerry.scheduler.queue.state import Policy
-from skerry.scheduler.queue.state import QueueState
+from skerry.scheduler.queue.state import Policy, QueueState
 from skerry.scheduler.queue.view import QueueView
 
 _POLICIES = (
@@ -49,15 +46,17 @@ POLICIES = tuple(policy.name for policy in _POLICIES)
 # A pass stops after about this much work, some 20 ms with its commit, so that requests are
 # answered in between. The unit is about 10 microseconds.
 _PASS_BUDGET = 2000
-_COST_OF_MATCH = 8
+_COST_OF_MATCH = 8  # beyond what the matcher counts
 _COST_OF_RESERVATION = 20
-# Each exit sends the next pass back to the front. After this many in a row that never got to the
-# end of the queue, one pass may look this many times as far.
-_MOST_RESTARTS = 32
+_USERS_PER_UNIT = 8  # whose order is compared after a start
+_LEAST_PATIENCE = 2  # restarts in a row
+_REACH = 2500  # The pass after those may try so much more, which mostly spares a scout.
 # The most work that is thrown away although it is still sound. It is well within one pass, since
 # work that spans two could be thrown away between them for ever.
 _MOST_REDONE = _PASS_BUDGET * 9 // 10
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
+
+_Starts = list[tuple[Job, Allocation]]
 
 
 class BackfillScheduler:
@@ -73,22 +72,27 @@ class BackfillScheduler:
         self._in_service = resources.state.emptied()
         # Whether spare passes reserve for deferred jobs. A lone reservation is left to the view.
         self.keeps_estimates = self._state.policy.reservations > 1
+        # Restarts before a scout sets out: as many as the last one took passes, so that what
+        # comes free waits for a scout half of the time at most.
+        self._patience: float = _LEAST_PATIENCE
 
     def _open(self, state: QueueState) -> None:
         self._state, self._backoff, self._preemption = state, Backoff(), Preemption(state)
         self.resources, self.view = state.resources, QueueView(state)
-        self.resources.on_outage = state.reset
+        self.resources.on_outage = self._start_over
+        self._scout: BackfillScheduler | None = None
 
     def copy(self, now: float) -> "BackfillScheduler":
         """Return a scheduler on which to try new jobs. It shares the jobs, and changes none."""
         twin = copy(self)
         twin._open(self.view.scratch(now))
+        twin._patience = inf
         return twin
 
     @property
     def has_work(self) -> bool:
         """Whether a pass has a job to try, a reservation to make or jobs to describe."""
-        if self.keeps_estimates and self._state.reservations.deferred:
+        if self._scout or (self.keeps_estimates and self._state.reservations.deferred):
             return True
         return self._next() is not None or not self._state.pending.is_described
 
@@ -129,6 +133,8 @@ class BackfillScheduler:
                 state.parking.lift_caps_on(waiting)
                 state.reset()
             state.pending.remove(waiting)
+            if self._scout and not self._scout._can_do_without(waiting):
+                self._scout = None
 
     def withdraw(self, job: Job) -> None:
         """Take a waiting job out for good."""
@@ -154,7 +160,7 @@ class BackfillScheduler:
     def occupy(self, job: Job) -> None:
         """Book the allocation of a job that was running before a restart."""
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
-        start = job.t_run or 0.0
+        start, self._scout = job.t_run or 0.0, None
         self._take(job, job.allocation, start, start + (job.span or inf))
 
     def note_start(self, job: Job) -> None:
@@ -189,9 +195,9 @@ class BackfillScheduler:
         state.sizes.forget()
         state.parking.reset(at_caps_too=True)
         state.pending.forget_rows()
-        state.parking = Parking(state.resources, state.pending, state.quotas, state.sizes)
+        state.parking = Parking(resources, state.pending, state.quotas, state.sizes)
         state.reservations.calendar = rebooking.calendar
-        state.reset()
+        self._start_over()
         return moved
 
     def shift(self, by: float) -> None:
@@ -206,63 +212,120 @@ class BackfillScheduler:
         state.fairshare.shift(by)
         self._preemption.shift(by)
         self._backoff.reset_alarms()
-        state.reset()
+        self._start_over()
 
     def schedule(self, now: float, budget: int = _PASS_BUDGET) -> Iterator[tuple[Job, Allocation]]:
         """Make one bounded pass, and yield each job that starts. It is booked already."""
         state, front = self._state, self._state.reservations
-        reach = _MOST_RESTARTS if state.restarts >= _MOST_RESTARTS else 1
-        budget *= reach
         state.fairshare.tick(now)
+        if self._scout:
+            yield from self._follow(self._scout, now, budget)
+            return
         self._end_pauses(now)
-        if front.made or state.pending.is_shared:
+        if not state.was_cut_short and (front.made or state.pending.is_shared):
+            starts = (each.start for each in front.made.values() if now > front.made_at)
+            self._reset_if_outdated(now, is_overdue=any(start <= now for start in starts))
+        is_last_try = state.restarts >= self._patience and state.pending.is_described
+        left = yield from self._walk(now, budget, _REACH if is_last_try else 0, self._start)
+        if is_last_try:
+            self._patience, state.restarts = _LEAST_PATIENCE, 0
+            if state.was_in_vain:
+                self._scout = self.copy(now)
+                state.reset()
+        if left > 0 and (state.has_backfilled or state.pending.is_shared):
             self._reset_if_outdated(now)
-        effort = state.parking.effort
-        while (budget := budget - (-effort + (effort := state.parking.effort)) // 10) > 0 and (
-            job := self._next()
-        ):
-            budget -= _COST_OF_MATCH
-            if state.quotas.covers(job) and state.parking.look_back(job):
-                continue
-            found = state.why_withheld(job, now) or self._match(job.request, job.span or inf, now)
-            if isinstance(found, Allocation) and state.quotas.covers(job):
-                found = state.quotas.confine(job, found, front.calendar, now)
-            if isinstance(found, Allocation) and job.setback:
-                budget -= _COST_OF_MATCH
-                if not (found := self._steer(job, job.setback, found, now)):
-                    state.has_withheld = True
-                    state.parking.for_other_nodes(job)
-                    continue
-            if found is None:
-                self._defer(job, now)
-            elif not isinstance(found, Allocation):
-                state.cost += _COST_OF_MATCH
-                state.withhold(job, found, now)
-            elif front.deferred:
-                # Ever more at once, so that a job that does start is matched only a few times.
-                budget -= self._reserve(now, len(front.made) // 2 + 1, budget)
-            else:
-                # However far it looks, a pass starts no more than usual.
-                budget -= len(found.grants) * reach + _COST_OF_MATCH * (reach - 1)
-                yield from self._start(job, found, now)
-        state.was_cut_short, state.arrivals = budget <= 0, 0
-        if reach > 1 or not state.was_cut_short:
-            state.restarts = 0
-        if state.has_backfilled or state.pending.is_shared:
-            self._reset_if_outdated(now)
-        if self.keeps_estimates and budget > 0:
-            self._reserve(now, len(front.deferred), budget // reach)
-        effort = state.parking.effort + 10 * budget // reach
-        while state.parking.effort < effort and not state.pending.is_described:
-            state.parking.describe()
+        if self.keeps_estimates and left > 0:
+            left -= self._reserve(now, len(front.deferred), left)
+        if not state.pending.is_described:
+            state.parking.describe_for(10 * max(left, budget // 2))
 
     def preempt(self, now: float, grace_of: Callable[[Job], float]) -> list[tuple[Job, Job]]:
         """Return each job that must now be stopped, with the more urgent one that it yields to."""
-        chosen = self._preemption.choose(now) if self._state.preemptible else []
+        may_look = self._state.preemptible and not self._scout
+        chosen = self._preemption.choose(now) if may_look else []
         for job, _ in chosen:
             self._state.yielding.add(job.id)
             self._move_end(job, now + grace_of(job))  # What it holds can be reserved from then on.
         return chosen
+
+    def _walk(
+        self,
+        now: float,
+        budget: int,
+        reach: int,
+        start: Callable[[Job, Allocation, float], _Starts],
+    ) -> Generator[tuple[Job, Allocation], None, int]:
+        """Try jobs in turn, and return what is left of the budget. `reach` is not for starts."""
+        state, front = self._state, self._state.reservations
+        left, on_starts = budget + reach, 0
+        while left > 0 and on_starts < budget and (job := self._next()):
+            effort, cost = state.effort, _COST_OF_MATCH
+            if not (found := self._try(job, now)):
+                left -= cost + state.effort - effort
+            elif front.deferred:
+                left -= cost + state.effort - effort
+                # Ever more at once, so that a job that does start is matched only a few times.
+                left -= self._reserve(now, len(front.made) // 2 + 1, left)
+            else:
+                starts = start(job, found, now)
+                cost += len(found.grants) + state.effort - effort
+                if state.has_backfilled:
+                    cost += len(state.standings) // _USERS_PER_UNIT
+                left, on_starts = left - cost, on_starts + cost
+                yield from starts
+        left = min(left, budget - on_starts)
+        state.was_cut_short = left <= 0
+        state.was_in_vain = state.was_cut_short and 2 * on_starts < budget
+        if not state.was_cut_short:
+            state.restarts = 0
+        return left
+
+    def _try(self, job: Job, now: float) -> Allocation | None:
+        """Return where the job can start, or else take a step towards deferring or parking it."""
+        state, is_capped = self._state, self._state.quotas.covers(job)
+        if is_capped and state.parking.look_back(job):
+            return None
+        found = state.why_withheld(job, now) or self._match(job.request, job.span or inf, now)
+        if is_capped and isinstance(found, Allocation):
+            found = state.quotas.confine(job, found, state.reservations.calendar, now)
+        if found is None:
+            self._defer(job, now)
+        elif not isinstance(found, Allocation):
+            state.cost += _COST_OF_MATCH
+            state.withhold(job, found, now)
+        elif not job.setback or (found := self._steer(job, job.setback, found, now)):
+            return found
+        else:
+            state.has_withheld = True
+            state.parking.for_other_nodes(job)
+        return None
+
+    def _follow(
+        self, scout: "BackfillScheduler", now: float, budget: int
+    ) -> Iterator[tuple[Job, Allocation]]:
+        """Let the scout make a pass, and start what it does: here no less is free than there."""
+
+        def start(job: Job, allocation: Allocation, now: float) -> _Starts:
+            scout._start(job, allocation, now)
+            return self._start(job, allocation, now)
+
+        scout._state.fairshare.tick(now)
+        yield from scout._walk(now, budget, 0, start)
+        self._patience += 1
+        if not scout._state.was_in_vain:
+            self._start_over()
+
+    def _can_do_without(self, job: Job) -> bool:
+        """Take a job out of a scout's queue. Return False if its walk would have to begin again."""
+        state = self._state
+        if job in state.pending and not state.quotas.holds_up_others(job):
+            state.pending.remove(job)
+        return not state.pending.knows(job)
+
+    def _start_over(self) -> None:
+        """Reset after a change that no start may overlook."""
+        self._scout = None
+        self._state.reset()
 
     def _end_pauses(self, now: float) -> None:
         while (job := self._backoff.due(now)) and job.setback:
@@ -270,17 +333,16 @@ class BackfillScheduler:
             job.setback.advance()
             self.enqueue(job)
 
-    def _reset_if_outdated(self, now: float) -> None:
+    def _reset_if_outdated(self, now: float, *, is_overdue: bool = False) -> None:
         """Begin again if a new scheduler, given the same jobs, might start one that waits."""
         state, front = self._state, self._state.reservations
         if state.cost > _MOST_REDONE:
             return  # What is dear to make again is kept: it is sound, and the next exit drops it.
         if state.pending.is_shared:
             state.compare_standings()
-        is_overdue = now > front.made_at and any(each.start <= now for each in front.made.values())
         if state.has_turned or is_overdue:
             state.reset()
-        elif state.has_backfilled and not state.was_cut_short:
+        elif state.has_backfilled:
             state.has_backfilled, is_settled = False, front.calendar.is_settled
             if not is_settled and front.would_slip(state.resources, now):
                 return
@@ -302,8 +364,9 @@ class BackfillScheduler:
         last = next(reversed(front.deferred or front.made), None)
         if last and state.pending.goes_before(job, last):
             state.reset()
+        if self._scout and job.urgency > (self._scout._next() or job).urgency:
+            self._scout = None  # It must not be passed.
         state.pending.add(job)
-        state.arrivals += 1
         if state.pending.is_shared and job.attributes.user not in state.standings:
             state.compare_standings()
 
@@ -330,7 +393,8 @@ class BackfillScheduler:
             return None
         allocation = self._state.reservations.calendar.match(request, now, duration)
         if allocation is None:
-            fits_briefly = self.resources.matcher.fits(request, self.resources.state)
+            matcher, made = self.resources.matcher, self._state.reservations.made
+            fits_briefly = made and matcher.fits(request, self.resources.state)
             too_long[request] = duration if fits_briefly else 0
         return allocation
 
@@ -395,7 +459,7 @@ class BackfillScheduler:
                 break
         return cost
 
-    def _start(self, job: Job, allocation: Allocation, now: float) -> list[tuple[Job, Allocation]]:
+    def _start(self, job: Job, allocation: Allocation, now: float) -> _Starts:
         state, starts = self._state, [(job, allocation)]
         if state.reservations.made or state.has_withheld:
             state.has_backfilled = True

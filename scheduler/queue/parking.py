@@ -60,7 +60,7 @@ class _Lacks:
             self._by_hosts, self.jobs = {}, {}
         for hosts, (ranks, findings) in self._by_hosts.items() if freed else ():
             if ranks & freed or freed < 0:
-                kept = []
+                kept: list[_Finding] = []
                 for lack, jobs in findings:
                     if room.has(lack.amounts, ranks) or len(kept) == _MOST_LACKS:
                         self.jobs = without(self.jobs, jobs)
@@ -135,11 +135,13 @@ class Parking:
             self._stopped_at[check] = self._pending.still_waiting(jobs)
             self._pending.park(jobs)
 
-    def describe(self, near: Job | None = None) -> None:
-        """Add a batch of rows."""
-        forms = self._footprints.forms_made
-        self.effort += _ROW * self._pending.describe(self._rows.of, near)
-        self.effort += _FORM * (self._footprints.forms_made - forms)
+    def describe_for(self, effort: int) -> None:
+        """Add rows before they are needed, until that has taken so much effort."""
+        effort += self.effort
+        while not self._pending.is_described:
+            self._describe()
+            if self.effort >= effort:
+                break
 
     def note_release(self, allocation: Allocation) -> None:
         """Note what has come free. A reset must follow."""
@@ -320,9 +322,14 @@ class Parking:
             self._stopped_at = {at: without(all, jobs) for at, all in self._stopped_at.items()}
             self._pending.unpark(jobs)
 
+    def _describe(self, near: Job | None = None) -> None:
+        forms = self._footprints.forms_made
+        self.effort += _ROW * self._pending.describe(self._rows.of, near)
+        self.effort += _FORM * (self._footprints.forms_made - forms)
+
     def _has_row(self, job: Job) -> bool:
         if not self._pending.has_row(job):
-            self.describe(job)
+            self._describe(job)
         return self._pending.has_row(job)
 
     def _park_alone(self, job: Job) -> bool:

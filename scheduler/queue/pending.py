@@ -207,6 +207,10 @@ class PendingQueue:
         page.aside |= bit
         self._set_aside += 1
 
+    def knows(self, job: Job) -> bool:
+        """Return whether the job is open, parked or set aside."""
+        return job.id in self._slots
+
     def is_open(self, job: Job) -> bool:
         page, bit = self._place(job)
         return bool(page.open & bit)
@@ -297,7 +301,7 @@ class PendingQueue:
         self._all.offer(job, lane)
 
     def _add_page(self, first: Job) -> Page:
-        """Begin a page. If there are too many, the jobs of the emptiest move to it, and are open."""
+        """Begin a page. If there are too many, move the jobs of the emptiest to it, all open."""
         pages, moving = self._pages, []
         if len(pages) > 2 * len(self._slots) // _PAGE + _SPARE_PAGES:
             free = (number for number, page in pages.items() if not page.aside)

@@ -104,8 +104,8 @@ class QueueState:
         self.has_backfilled = False  # In this pass, a job has started behind a reservation or cap.
         self.has_turned = False  # Fair order has, among users whose order has decided something.
         self.standings: dict[str, float] = {}  # each waiting user's usage, when last compared
-        self.arrivals = 0  # the jobs added since the last pass
         self.was_cut_short = False  # The last pass ran out of budget.
+        self.was_in_vain = False  # It did so, and mostly not by starting jobs.
         self.restarts = 0  # how many resets in a row have followed such a pass
 
     def copy(self, reservations: Reservations) -> "QueueState":
@@ -121,11 +121,16 @@ class QueueState:
         twin.demands, twin.standings = self.demands.copy(), self.standings.copy()
         return twin
 
+    @property
+    def effort(self) -> int:
+        """The work of matching and parking so far, in a pass's units."""
+        return (self.resources.matcher.effort + self.parking.effort) // 10
+
     def reset(self) -> None:
         """Drop all reservations, and give every waiting job another try that could start."""
         self.revision += 1
-        self.restarts += self.was_cut_short
-        self.may_preempt, self.was_cut_short = True, False
+        self.restarts += self.was_in_vain
+        self.may_preempt, self.was_cut_short, self.was_in_vain = True, False, False
         self.has_withheld = self.has_backfilled = self.has_turned = False
         self.cost, self.standings = 0, {}
         self.too_long.clear()

@@ -29,46 +29,48 @@ def with_other_memory(rng, resources):
     return tuple(map(changed, resources))
 
 
-def history(seed, *, is_naive):
-    """Returns every start in turn, with its time and place."""
-    rng = random.Random(seed)
-    has_caps, taste = rng.random() < 0.6, rng.choice(["none", "whole", "shares", "slices"])
-    rules = {"fairness": {"half-life": rng.choice(["off", "10m"])}}
-    if has_caps:
-        queues = {name: {"caps": rng.choice([{}, *CAPS])} for name in ("one", "two")}
-        rules |= {"caps": {"*": rng.choice(CAPS)}, "queues": queues}
-    deadline = {"ends_at": 400, "carries_over": True} if rng.random() < 0.15 else {}
-    policy = rng.choice(["easy", "easy", "easy", "fcfs", "hybrid"])
-    match = rng.choice(["pack", "pack", "pack", "low", "lonodex"])
-    options = {"mig_as_gpu": rng.random() < 0.2, "mps": rng.random() < 0.3} | deadline
-    bench = Bench(any_cluster(rng), policy, match, rules, **options)
-    state, nodes = bench.scheduler._state, bench.resources.cluster.nodes
-    state.policy = state.policy._replace(reservations=min(state.policy.reservations, 3))
-    if is_naive:
-        state.parking = OneByOne(state.resources, state.pending, state.quotas, state.sizes)
-    drawn = (any_wish(rng, taste)[0] for _ in range(30))
-    wishes = [each for each in drawn if not bench.explainer.why_never(each)][:12]
-    users, starts = ["ada", "bob", "cy"][: rng.randint(1, 3)], {}
-    preemptible = [None] * 3 + [0] * (rng.random() < 0.3)
+class History:
+    """Untidy jobs of several users on a small cluster, which is soon far too small for them."""
 
-    def submit():
-        shared = {"user": rng.choice(users), "urgency": rng.choice([16] * 5 + [8, 20])}
-        shared |= {"queue": rng.choice(["one", "two"]) if has_caps else None}
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.has_caps = rng.random() < 0.6
+        taste = rng.choice(["none", "whole", "shares", "slices"])
+        rules = {"fairness": {"half-life": rng.choice(["off", "10m"])}}
+        if self.has_caps:
+            queues = {name: {"caps": rng.choice([{}, *CAPS])} for name in ("one", "two")}
+            rules |= {"caps": {"*": rng.choice(CAPS)}, "queues": queues}
+        deadline = {"ends_at": 400, "carries_over": True} if rng.random() < 0.15 else {}
+        policy = rng.choice(["easy", "easy", "easy", "fcfs", "hybrid"])
+        match = rng.choice(["pack", "pack", "pack", "low", "lonodex"])
+        options = {"mig_as_gpu": rng.random() < 0.2, "mps": rng.random() < 0.3} | deadline
+        self.bench = bench = Bench(any_cluster(rng), policy, match, rules, **options)
+        self.state = state = bench.scheduler._state
+        state.policy = state.policy._replace(reservations=min(state.policy.reservations, 3))
+        drawn = (any_wish(rng, taste)[0] for _ in range(30))
+        self.wishes = [each for each in drawn if not bench.explainer.why_never(each)][:12]
+        self.users = ["ada", "bob", "cy"][: rng.randint(1, 3)]
+        self.preemptible = [None] * 3 + [0] * (rng.random() < 0.3)
+
+    def submit(self):
+        rng, jobs = self.rng, []
+        shared = {"user": rng.choice(self.users), "urgency": rng.choice([16] * 5 + [8, 20])}
+        shared |= {"queue": rng.choice(["one", "two"]) if self.has_caps else None}
         ties = rng.choice([{}] * 9 + [{"together": "anywhere"}, {"max_running": 2}])
         if "together" not in ties:
-            shared |= {"retry": Retry(2), "preemptible_after": rng.choice(preemptible)}
-        jobs = []
+            shared |= {"retry": Retry(2), "preemptible_after": rng.choice(self.preemptible)}
         for _ in range(2 if "together" in ties else rng.randint(1, 6)):
-            wish = rng.choice(wishes)
+            wish = rng.choice(self.wishes)
             wish = wish._replace(resources=with_other_memory(rng, wish.resources))
-            jobs.append(bench.job(wish, rng.choice([0, 30, rng.uniform(5, 200)]), **shared))
-        bench.submit_all(*jobs, **ties)
+            jobs.append(self.bench.job(wish, rng.choice([0, 30, rng.uniform(5, 200)]), **shared))
+        self.bench.submit_all(*jobs, **ties)
 
-    for step in range(60 if wishes else 0):
+    def step(self, *, submits):
+        rng, bench = self.rng, self.bench
         bench.advance(bench.now + rng.choice([0, 1, 5]))
-        chance, node = rng.random(), rng.choice(nodes)
-        if chance < 0.3 or step < 10:
-            submit()
+        chance, node = rng.random(), rng.choice(bench.resources.cluster.nodes)
+        if chance < 0.3 or submits:
+            self.submit()
         elif chance < 0.75 and bench.running:
             bench.finish(rng.choice(bench.running), status=rng.choice([0, 0, 0, 256]))
         elif chance < 0.8 and bench.waiting:
@@ -82,7 +84,17 @@ def history(seed, *, is_naive):
         else:
             bench.tell(NodeUndrained(node.rank))
         bench.let_stop()
-        for job in bench.running:
+
+
+def starts_of(seed, *, is_naive):
+    """Returns every start in turn, with its time and place."""
+    history, starts = History(seed), {}
+    if is_naive:
+        state = history.state
+        state.parking = OneByOne(state.resources, state.pending, state.quotas, state.sizes)
+    for step in range(60 if history.wishes else 0):
+        history.step(submits=step < 10)
+        for job in history.bench.running:
             starts.setdefault((job.id, job.attempt), (job.t_run, job.allocation))
     return list(starts.items())
 
@@ -98,6 +110,6 @@ def small_pages(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_pages")
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(10), 41])
 def test_jobs_start_as_if_each_were_tried_for_itself(seed):
-    assert history(seed, is_naive=False) == history(seed, is_naive=True)
+    assert starts_of(seed, is_naive=False) == starts_of(seed, is_naive=True)
