@@ -52,6 +52,11 @@ class TimeSlice:
         self.has_paused, self._resumed_at = True, thread_time()
         self.renew()
 
+    async def pause_if_long(self) -> None:
+        """Pause before a step that cannot be sliced, if the work has proved to be large."""
+        if self.has_paused or self.is_over:
+            await self.pause()
+
     async def paced(self, items: Iterable[_Item]) -> AsyncIterator[_Item]:
         """Yield the items, which may each take work, with a pause wherever a stretch is over."""
         for item in items:

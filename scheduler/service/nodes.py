@@ -41,14 +41,15 @@ class NodeService:
         resources, overview = queue.resources.copy(), None if owner else self._hub.overview()
         time_slice = TimeSlice()
         nodes = [node async for node in time_slice.paced(listing.node_views(resources))]
+        await time_slice.pause_if_long()
         found = listing.of_nodes(nodes, resources, rehearsal=self._hub.rehearsal)
         found["policies"] = {"match": resources.matcher.policy, "queue": queue.policy}
         if overview is None:
             found["instance"] = jobid.encode(owner)
         else:
-            if time_slice.is_over:
-                await time_slice.pause()
+            await time_slice.pause_if_long()
             listing.add_overview(found, overview)
+        await time_slice.pause_if_long()
         return found
 
     async def resource_set(self, caller: Caller | None, instance: str | None) -> ResourceSet:

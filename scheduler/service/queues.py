@@ -4,12 +4,15 @@ from collections import Counter
 from math import inf
 
 from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.views import queues as views
 from skerry.scheduler.queue.rules import Caps, Limits
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import UsageFilter
 from skerry.scheduler.store import usage
 from skerry.scheduler.store.store import Store
+
+_BATCH = 5000  # jobs; a millisecond or two
 
 
 class QueueService:
@@ -18,12 +21,14 @@ class QueueService:
     def __init__(self, table: JobTable, store: Store, lookup: Lookup) -> None:
         self._table, self._store, self._lookup = table, store, lookup
 
-    def queues(self, caller: Caller, instance: str | None = None) -> views.QueuesView:
+    async def queues(self, caller: Caller, instance: str | None = None) -> views.QueuesView:
         """Return the named queues and the caps on users. A nested instance has neither."""
         owner = self._lookup.instance(caller, instance)
         rules = self._table.require_instance(owner).scheduler.view.rules
-        jobs = self._table.active.values() if rules.queues else ()
-        counts = Counter((job.attributes.queue, job.allocation is None) for job in jobs)
+        jobs = list(self._table.active.values()) if rules.queues else []
+        counts = Counter[tuple[str | None, bool]]()
+        async for some in TimeSlice().batches(jobs, _BATCH):
+            counts.update((job.attributes.queue, job.allocation is None) for job in some)
         queues: list[views.QueueSummaryView] = [
             {
                 "name": queue.name,

@@ -12,7 +12,7 @@ route = Router("queues")
 @route("GET /v1/queues")
 async def list_queues(services: Services, caller: Caller, query: InstanceQuery) -> Json[QueuesView]:
     """The named queues with their rules, and the caps on users. A nested instance has none."""
-    return Json(services.queues.queues(caller, query.instance))
+    return Json(await services.queues.queues(caller, query.instance))
 
 
 @route("GET /v1/usage")

@@ -20,7 +20,7 @@ def rig(in_process):
 def test_a_queue_shows_the_rules_that_are_set_and_counts_its_jobs(rig):
     submit_copies(rig, ADA, 3, WHOLE_NODE)
 
-    found = rig.runtime.services.queues.queues(BOB)
+    found = rig.run(rig.runtime.services.queues.queues(BOB))
 
     fields = "name", "limits", "caps", "running", "waiting"
     assert [[queue[field] for field in fields] for queue in found["queues"]] == [
