@@ -180,7 +180,7 @@ class Session:
                 await _until_gone(command, _OUTPUT_SECONDS)
 
     def _stop_timeout(self) -> float:
-        running = (job for job in self._core.active.values() if job.allocation)
+        running = map(self._core.active.__getitem__, self._core.table.running())
         return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
 
     async def end(self) -> None:
@@ -204,8 +204,8 @@ class Session:
         core = self._core
         while any(
             rank not in core.scheduler.view.resources.down
-            for job in core.active.values()
-            for rank in job.open_ranks or ()
+            for job in core.table.running()
+            for rank in core.active[job].open_ranks or ()
         ):
             await asyncio.sleep(0.01)
 

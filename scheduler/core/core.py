@@ -215,13 +215,22 @@ class Core:
         for job, allocation in instance.scheduler.schedule(now):
             self._transitions.allocate(job, allocation, deadline, now)
         if yielding := instance.scheduler.preempt(now, table.longest_grace):
-            for job, urgent in yielding:
-                self.outbox.record(self.active[urgent.id])  # for its demands
+            self._agenda.add(self._preempt(yielding, now))
+            self._agenda.top_up()
+            self._agenda.work_on_new()
+        if owner and instance.scheduler.has_work:
+            self._agenda.left -= _COST_OF_FULL_PASS
+
+    def _preempt(self, yielding: Iterable[tuple[Job, Job]], now: float) -> Steps:
+        for job, urgent in yielding:
+            if waiting := self.active.get(urgent.id):
+                self.outbox.record(waiting)  # for its demands
+            # Its attempt may have ended since it was chosen.
+            if self._transitions.current(job.id) and self.table.is_yielding(job):
                 name = jobid.encode(urgent.id)
                 note = f"it yielded to the more urgent {name}"
                 self._transitions.abort(job, now, Reason(code="preempted", message=note, job=name))
-        if owner and instance.scheduler.has_work:
-            self._agenda.left -= _COST_OF_FULL_PASS
+            yield
 
     def _end_with_allocation(self, job: Job, at: float, note: str) -> None:
         if not self.carries_over:

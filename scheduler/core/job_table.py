@@ -156,6 +156,9 @@ class JobTable:
         snapshot, allocation = snapshot or job.snapshot(), self.top_allocation(job)
         return Start(snapshot, allocation, self.cluster, tuple(owners[::-1]), tuple(stops))
 
+    def is_yielding(self, job: Job) -> bool:
+        return self.instance_of(job).scheduler.view.is_yielding(job.id)
+
     def memo_of(self, job: Job) -> Memo:
         if job.state is JobState.INACTIVE:
             return NO_MEMO
@@ -169,7 +172,8 @@ class JobTable:
     def recall(self, job: Job, memo: Memo) -> None:
         """Put back what `memo_of` gave, after a restart."""
         job.exit_due, job.culprit = memo.exit_due, memo.culprit
-        self.scheduler_of(job).recall(job, memo)
+        if not (memo.is_yielding and job.state is JobState.RUN):  # Else it is to be chosen again.
+            self.scheduler_of(job).recall(job, memo)
         if memo.exit_due is not None:
             self.exit_alarms.set(job, memo.exit_due)
         if memo.is_closed:

@@ -39,6 +39,7 @@ from skerry.scheduler.model.events import JobChanged, JobsSubmitted, PartEnded, 
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     USUAL_EXIT_TIMEOUT,
+    Dependency,
     Job,
     JobState,
     Memo,
@@ -81,6 +82,7 @@ _SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to re
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 # In the agenda's units: a line of the event log, a job that is queued, a message to or from a node.
 _COST_OF_ENTRY, _COST_OF_ARRIVAL, COST_OF_PART = 5, 2, 8
+_LOOKED_UP_AT_ONCE = 100  # of one job's dependencies
 _attributes = attrgetter("attributes")
 
 
@@ -115,6 +117,7 @@ class Transitions:
         self._table, self._outbox = table, outbox
         self.agenda = Agenda()
         self._outcomes: dict[int, Outcome] = {}  # that the arriving jobs may depend on
+        self._looking_up = 0  # jobs that have entered, with dependencies still to be looked up
         self._sweeps: dict[int, Callable[[Job], None]] = {}  # by owner: what befalls its jobs
 
     def propagate(self) -> None:
@@ -189,16 +192,32 @@ class Transitions:
         """Let an arriving job wait: in its queue, or for its dependencies."""
         table = self._table
         table.arriving.remove(job.id)
-        self.agenda.left -= _COST_OF_ARRIVAL + len(job.dependencies)
+        self.agenda.left -= _COST_OF_ARRIVAL
         if not job.dependencies:
             table.scheduler_of(job).enqueue(job)
             return
         take_step(job, "dependency-add", job.t_submit)  # The store has these lines from the outset.
-        for verdict in table.dependencies.add(job, self._outcomes):
+        awaited = table.dependencies.open(job)
+        for dependency in awaited[:_LOOKED_UP_AT_ONCE]:
+            self._look_up(job, dependency)
+        if len(awaited) > _LOOKED_UP_AT_ONCE:
+            self._looking_up += 1
+            self.agenda.add(self._look_up_all(job, awaited[_LOOKED_UP_AT_ONCE:]))
+
+    def _look_up(self, job: Job, dependency: Dependency) -> None:
+        self.agenda.left -= 1
+        if job.state is DEPEND and (
+            verdict := self._table.dependencies.look_up(job, dependency, self._outcomes)
+        ):
             self._decide(verdict, job.t_submit, job)
 
+    def _look_up_all(self, job: Job, dependencies: Iterable[Dependency]) -> Steps:
+        yield from map(partial(self._look_up, job), dependencies)
+        self._looking_up -= 1
+        self._forget_outcomes()
+
     def _forget_outcomes(self) -> None:
-        if not self._table.arriving:
+        if not (self._table.arriving or self._looking_up):
             self._outcomes.clear()
 
     def restore(self, stored: JobsSubmitted, memos: Mapping[int, Memo], now: float) -> None:
@@ -214,8 +233,9 @@ class Transitions:
         for job in stored.jobs:
             if job.state is SCHED:
                 table.scheduler_of(job).enqueue(job)
-            elif job.dependencies:
-                self.decide(table.dependencies.add(job, stored.outcomes), now)
+            for dependency in table.dependencies.open(job) if job.dependencies else ():
+                if verdict := table.dependencies.look_up(job, dependency, stored.outcomes):
+                    self.decide([verdict], now)
         for instance in table.nested.values():
             if instance.is_closed:
                 self._sweep_nested(instance, now)
@@ -437,7 +457,7 @@ class Transitions:
                 return
         self._end(job, at)
         table.remove(job)
-        if table.arriving:
+        if table.arriving or self._looking_up:
             self._outcomes[job.id] = outcome_of(job)
         if job.reason:
             self._note_failure(job)

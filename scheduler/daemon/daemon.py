@@ -285,7 +285,9 @@ class Daemon:
         now = self._timebase.now()
         new = self._submissions.admit(now) if self._submissions.jobs_waiting else ()
         if new:
-            core.handle(events.JobsSubmitted(new, self._submissions.outcomes(self.outcomes)))
+            outcomes = self._submissions.outcomes(self.outcomes)
+            for jobs in self._submissions.apart(new):
+                core.handle(events.JobsSubmitted(jobs, outcomes))
         self._hand_over_events(now)
         if self._had_unconfirmed:
             self._hold(filter(self._store.reader.is_unconfirmed, core.outbox.requeued()))

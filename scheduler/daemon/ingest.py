@@ -138,6 +138,12 @@ class SubmissionBatch:
             admitted += entry.jobs
         return admitted
 
+    def apart(self, admitted: Sequence[Job]) -> list[Sequence[Job]]:
+        """Return the admitted jobs in parts, so that none enters the queue behind a staged one."""
+        if any(entry.is_staged for entry in self._batch):
+            return [entry.jobs for entry in self._batch]
+        return [admitted]
+
     def outcomes(self, find: Callable[[set[int]], dict[int, Outcome]]) -> dict[int, Outcome]:
         """Return the outcomes of the ended jobs that the admitted ones depend on."""
         found = find(set[int]().union(*(entry.awaited for entry in self._batch)))

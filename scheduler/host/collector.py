@@ -9,38 +9,58 @@ import asyncio
 import gc
 import sys
 from collections.abc import Mapping, Sized
+from time import process_time
 
-_YOUNG_OBJECTS = 30_000  # By default a third of a bulk submission goes on scanning what lives on.
-_MOST_OLD_OBJECTS = 60_000  # With the young ones, a scan of some 20 ms.
+_YOUNG_OBJECTS = 20_000  # By default a third of a bulk submission goes on scanning what lives on.
+_OLD_OBJECTS = 40_000  # With the young ones, a scan of some 20 ms.
+_PERIOD_SECONDS = 0.1
 _BLOCKS_A_JOB = 20
 _LEAKED_BLOCKS = 1_000_000  # some 60 MB
 _LOOK_SECONDS, _LOOKS = 60.0, 10  # No request holds its memory for so long.
 
 
 async def keep_collections_short(jobs: Sized) -> None:
-    """Run until canceled. Collect everything only if memory stays that `jobs` do not explain."""
-
-    def unexplained() -> int:
-        return max(sys.getallocatedblocks() - _BLOCKS_A_JOB * len(jobs), 0)
-
+    """Run until canceled. `jobs` are the active ones."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
     gc.callbacks.append(_freeze_if_many)
-    usual = least = sys.getallocatedblocks()
-    looks = 0
     try:
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            usual = max(min(usual, blocks := unexplained()), least)
-            looks = looks + 1 if blocks > usual + _LEAKED_BLOCKS else 0
-            if looks == _LOOKS:
-                gc.unfreeze()
-                gc.collect()
-                usual, looks = unexplained(), 0
+        await asyncio.gather(_collect_the_young(), _collect_leaks(jobs))
     finally:
         gc.callbacks.remove(_freeze_if_many)
 
 
 def _freeze_if_many(phase: str, info: Mapping[str, int]) -> None:
-    if phase == "stop" and info["generation"] and len(gc.get_objects(2)) > _MOST_OLD_OBJECTS:
-        gc.freeze()
+    """Freeze the old objects, and sooner if this collection has left no garbage among them."""
+    if phase == "stop" and (generation := info["generation"]):
+        most = _OLD_OBJECTS // 2 if generation == 2 else _OLD_OBJECTS * 2
+        if len(gc.get_objects(2)) > most:
+            gc.freeze()
+
+
+async def _collect_the_young() -> None:
+    """Python's own count misses each new object that takes an old one's place, as in a cache."""
+    collected_at = process_time()
+    while True:
+        await asyncio.sleep(_PERIOD_SECONDS)
+        if process_time() - collected_at > _PERIOD_SECONDS / 2 and gc.isenabled():
+            gc.collect(2 if len(gc.get_objects(2)) > _OLD_OBJECTS else 1)
+            collected_at = process_time()
+
+
+async def _collect_leaks(jobs: Sized) -> None:
+    """Collect everything, but only when much memory stays that the jobs do not explain."""
+
+    def unexplained() -> int:
+        return sys.getallocatedblocks() - _BLOCKS_A_JOB * len(jobs)
+
+    usual = least = max(unexplained(), 0)
+    looks = 0
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        usual = max(min(usual, blocks := unexplained()), least)
+        looks = looks + 1 if blocks > usual + _LEAKED_BLOCKS else 0
+        if looks == _LOOKS:
+            gc.unfreeze()
+            gc.collect()
+            usual, looks = unexplained(), 0

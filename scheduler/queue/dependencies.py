@@ -47,27 +47,28 @@ class Dependencies:
     def next_alarm(self) -> float:
         return self._alarms[0] if self._alarms else inf
 
-    def add(self, job: Job, outcomes: Mapping[int, Outcome]) -> list[Verdict]:
-        """Take an active job's dependencies, and return what is decided from the outset."""
+    def open(self, job: Job) -> Sequence[Dependency]:
+        """Take an active job's dependencies, and return them. Each must then be looked up."""
         self.unmet[job.id] = unmet = dict.fromkeys(job.dependencies)
-        job.dependencies, verdicts = (), []
-        for dependency in unmet:
-            if dependency.scheme == "singleton":
-                if self.namesakes.watch(job) == job.id:
-                    verdicts.append(Verdict([job], dependency))
-            elif dependency.scheme == "begin-time":
-                if dependency not in self._waiting:
-                    heapq.heappush(self._alarms, dependency.value)
-                self._await(job, dependency)
-            elif (target := self._active.get(int(dependency.value))) is None:
-                # One that the store has deleted was met, or this job would have ended with it.
-                outcome = outcomes.get(int(dependency.value))
-                verdicts.append(_judged([job], dependency, outcome))
-            elif dependency.scheme == "afterstart" and target.has_started:
-                verdicts.append(Verdict([job], dependency))
-            else:
-                self._await(job, dependency)
-        return verdicts
+        job.dependencies = ()
+        return list(unmet)
+
+    def look_up(
+        self, job: Job, dependency: Dependency, outcomes: Mapping[int, Outcome]
+    ) -> Verdict | None:
+        """Return the verdict if it is decided already, or else have the job wait for that."""
+        if dependency.scheme == "singleton":
+            return Verdict([job], dependency) if self.namesakes.watch(job) == job.id else None
+        if dependency.scheme == "begin-time":
+            if dependency not in self._waiting:
+                heapq.heappush(self._alarms, dependency.value)
+        elif (target := self._active.get(int(dependency.value))) is None:
+            # One that the store has deleted was met, or this job would have ended with it.
+            return _judged([job], dependency, outcomes.get(int(dependency.value)))
+        elif dependency.scheme == "afterstart" and target.has_started:
+            return Verdict([job], dependency)
+        self._waiting.setdefault(dependency, {}).setdefault(job.attributes.parent, []).append(job)
+        return None
 
     def job_starts(self, job: Job) -> list[Verdict]:
         if not self._waiting:
@@ -118,9 +119,6 @@ class Dependencies:
     def oldest_namesake(self, job: Job) -> int:
         """Return the oldest active job of that job's name, or its own id if there is none."""
         return self.namesakes.oldest(job)
-
-    def _await(self, job: Job, dependency: Dependency) -> None:
-        self._waiting.setdefault(dependency, {}).setdefault(job.attributes.parent, []).append(job)
 
 
 def jobs_among(dependencies: Iterable[Dependency]) -> Iterator[int]:

@@ -21,6 +21,7 @@ from skerry.scheduler.fleet.hub.membership import NodeRegistry
 from skerry.scheduler.fleet.hub.output import OutputCollector
 from skerry.scheduler.fleet.protocol import Request, User
 from skerry.scheduler.host.clock import Clock
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report, open_parts
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Live, NodeLaunch
@@ -31,6 +32,7 @@ from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
 
 _ASK_AGAIN_SECONDS = 0.5
+_PARTS_AT_ONCE = 128  # Each is a message, which takes some 50 µs to make.
 _MOST_STAND_INS = 2  # agents that are asked for a file which may be on no node but another
 
 T = TypeVar("T")
@@ -77,7 +79,8 @@ class Router:
 
     def launch(self, launch: Launch, prepare: Prepare | None = None) -> None:
         """Start the job's parts. `prepare` is awaited first, and returns the launch anew."""
-        if prepare or (self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch))):
+        needs_files = self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch))
+        if prepare or needs_files or len(launch.hosts) > _PARTS_AT_ONCE:
             staging = self._loop.create_task(self._stage(launch, prepare))
             self._staged |= dict.fromkeys(launch.keys, staging)
             return
@@ -223,14 +226,18 @@ class Router:
         launch = await prepare() if prepare else launch
         try:
             launches = self._split(launch, await self._read_hostfile(launch))
-            if output.shares_files(launch):
+            if self._runs_tasks and output.shares_files(launch):
                 await self._empty_shared_files(launches, launch.uid)
                 launches = [each._replace(appends=output.STREAMS) for each in launches]
-            self._start(launches)
         except SkerryError as error:
             self._fail(launch, error)
-        for key in launch.keys:
-            del self._staged[key]
+            for key in launch.keys:
+                del self._staged[key]
+            return
+        async for some in TimeSlice().batches(launches, _PARTS_AT_ONCE):
+            self._start(some)
+            for each in some:
+                del self._staged[each.key]
 
     async def _read_hostfile(self, launch: Launch) -> str:
         """Return its text: from the job's node, or from the daemon's if the job has several."""

@@ -13,7 +13,7 @@ from skerry.scheduler.model.events import ClockTicked, JobCanceled, JobsSubmitte
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.store import Store
 from tests.scheduler.history import SCHEMES, History, for_each_seed
-from tests.scheduler.match.build import machine, request
+from tests.scheduler.match.build import copies, machine, request
 
 ONE, MANY, WHOLE_BUDGET = request("slot>core"), 300, agenda._TURN_BUDGET
 
@@ -87,11 +87,18 @@ def all_canceled(bench):
     return events.ForEach([job.id for job in reversed(jobs)], canceling(jobs[0]))
 
 
-@pytest.mark.parametrize(
-    "cause", [released, failed, chain, one_time, many_times, nested_end, top_end, all_canceled]
-)
+def preempted(bench):
+    many(bench, urgency=4, preemptible_after=0)
+    bench.now = 60
+    return JobsSubmitted([bench.job(f"slot[{MANY}]>core")])
+
+
+CAUSES = released, failed, chain, one_time, many_times, nested_end, top_end, all_canceled, preempted
+
+
+@pytest.mark.parametrize("cause", CAUSES)
 def test_no_turn_changes_more_than_a_few_jobs(cause):
-    bench = Bench(machine(1))
+    bench = Bench(copies(machine(MANY // 10), 10) if cause is preempted else machine(1))
     event = cause(bench)
 
     changed = [[c.job.id for c in turn if isinstance(c, Record)] for turn in turns(bench, event)]
@@ -180,6 +187,18 @@ def test_an_arriving_job_hears_of_an_end_that_comes_before_it_has_entered():
     bench.tell(JobsSubmitted(jobs), canceling(jobs[-1]), exit_of(root, 256))
 
     assert [job.result for job in jobs] == ["FAILED"] * (MANY - 1) + ["CANCELED"]
+
+
+@pytest.mark.parametrize(("status", "state"), [(0, "RUN"), (256, "INACTIVE")])
+def test_a_job_with_many_dependencies_hears_of_an_end_while_they_are_looked_up(status, state):
+    bench = Bench(machine(1))
+    others, last = many(bench, urgency=0), bench.submit(ONE)
+    job = bench.job(ONE, after=[*(("afterany", each) for each in others), ("afterok", last)])
+
+    bench.tell(JobsSubmitted([job]), exit_of(last, status))
+    bench.tell(events.ForEach([each.id for each in others], canceling(job)))
+
+    assert job.state == state
 
 
 def test_a_job_says_that_it_is_still_to_hear_of_its_dependency_or_to_enter_the_queue():

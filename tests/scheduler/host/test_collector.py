@@ -16,7 +16,8 @@ class Cycle:
 @pytest.fixture
 def time(monkeypatch):
     monkeypatch.setattr(collector, "_YOUNG_OBJECTS", 100)
-    monkeypatch.setattr(collector, "_MOST_OLD_OBJECTS", 1000)
+    monkeypatch.setattr(collector, "_OLD_OBJECTS", 500)
+    monkeypatch.setattr(collector, "_PERIOD_SECONDS", 10)
     monkeypatch.setattr(collector, "_LEAKED_BLOCKS", 10_000)
     thresholds = gc.get_threshold()
     gc.collect()
