@@ -12,6 +12,7 @@ placing a `NodeRequest` on its free resources, which depends on nothing else and
     policy, chunk, composite, search   across nodes: their order, and the two solvers
     calendar, timeline, open_ended     the same over time, for backfill: the way in, and its plan
     running, node_timeline             what will be free on each node
-    sweep, readiness, unreserved       when a job can start, and what that leaves to others now
+    planner, sweep, readiness          when and where a waiting job can start
+    unreserved                         what that leaves to others now
     resources, record                  holders and outages; an allocation's stored form
 """

@@ -161,6 +161,10 @@ class Chunk:
                 return True
         return False
 
+    def lacks_amounts(self, index: Index, among: int | None, units: int) -> bool:
+        """Return whether the gauges leave too few nodes, which spares trying each of the others."""
+        return bool(self._floors) and not self.has_room(index, self._gauged(index, among), units)
+
     def most(self, avail: FreeResources, limit: int) -> tuple[int, Placement | None]:
         """Return how many units, up to the limit, fit on a node together, and where."""
         place = self.context.place
@@ -243,6 +247,8 @@ class Single:
             return None, 0
         among = chunk.narrow(among)
         if among == 0 or (count.min > 1 and not chunk.has_room(index, among, count.min)):
+            return None, 0
+        if count.min > _MISSES and chunk.lacks_amounts(index, among, count.min):
             return None, 0
         grants, found = self._find(index, among, self._limit, mix)
         if found != self._limit:

@@ -139,15 +139,13 @@ class FreeResources(NamedTuple):
         """Return what is free in both, which are the same node at two times."""
         if self.exclusive or other.exclusive:
             return self if self.exclusive else other
-        shareable = (self.gpus | gpus_in(self.shared)) & (other.gpus | gpus_in(other.shared))
-        return self._replace(
-            cores=self.cores & other.cores,
-            gpus=self.gpus & other.gpus,
-            slices=self.slices & other.slices,
-            memory=min(self.memory, other.memory),
-            shared=tuple(s for s in _most(self.shared + other.shared) if shareable >> s[0] & 1),
-            drawn=_most(self.drawn + other.drawn),
-        )
+        shared, drawn = self.shared + other.shared, self.drawn + other.drawn
+        if shared:
+            shareable = (self.gpus | gpus_in(self.shared)) & (other.gpus | gpus_in(other.shared))
+            shared = tuple(share for share in _most(shared) if shareable >> share[0] & 1)
+        masks = self.cores & other.cores, self.gpus & other.gpus, self.slices & other.slices
+        left = self.topo, *masks, min(self.memory, other.memory), shared, drawn and _most(drawn)
+        return _new(FreeResources, (*left, False, *self[_OUT:]))
 
 
 _OUT = FreeResources._fields.index("out_cores")

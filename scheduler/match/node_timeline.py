@@ -34,7 +34,7 @@ _since = itemgetter(0)
 _new = tuple.__new__
 
 
-class Demand:
+class Portion:
     """One unit of a chunk as counts, and the kinds of node on which they alone tell if it fits."""
 
     def __init__(self, chunk: Chunk) -> None:
@@ -51,14 +51,14 @@ class Demand:
         self.is_counted_everywhere = len(self.counted_on) == len(hosts)
 
     @staticmethod
-    def weakest(demands: Sequence["Demand"], hosts: int, *, is_any: bool) -> "Demand":
+    def weakest(portions: Sequence["Portion"], hosts: int, *, is_any: bool) -> "Portion":
         """Return counts that a node must have to be of use to any of them; if `is_any`, none."""
-        weakest = copy(demands[0])
+        weakest = copy(portions[0])
         weakest.hosts, weakest._floors = hosts, []
-        weakest.cores = 0 if is_any else min(demand.cores for demand in demands)
-        weakest.gpus = 0 if is_any else min(demand.gpus for demand in demands)
-        weakest.memory = 0 if is_any else min(demand.memory for demand in demands)
-        weakest.vacancy = _TAKEN_WHOLE if is_any else min(demand.vacancy for demand in demands)
+        weakest.cores = 0 if is_any else min(portion.cores for portion in portions)
+        weakest.gpus = 0 if is_any else min(portion.gpus for portion in portions)
+        weakest.memory = 0 if is_any else min(portion.memory for portion in portions)
+        weakest.vacancy = _TAKEN_WHOLE if is_any else min(portion.vacancy for portion in portions)
         grid = weakest.chunk.context.grid
         weakest._buckets = grid.at_least(weakest.cores, weakest.gpus, idle=weakest.vacancy == _IDLE)
         return weakest
@@ -101,21 +101,21 @@ class Demand:
 
 
 class Booking(NamedTuple):
-    """A reservation's part on one node: so many units of a demand, or else exactly a grant."""
+    """A reservation's part on one node: so many units of a portion, or else exactly a grant."""
 
     turn: int  # of the reservation
     since: float  # NOW; or math.inf for a claim, which hinders only what never ends
     end: float
-    demand: Demand | None = None
+    portion: Portion | None = None
     units: int = 0
     grant: Grant = _NO_GRANT
 
     def amounts(self) -> tuple[int, int, int, bool]:
         """Return the least cores, whole GPUs and bytes that it takes, and whether it takes all."""
-        if demand := self.demand:
+        if portion := self.portion:
             units = self.units
-            is_whole = demand.vacancy == _IDLE
-            return demand.cores * units, demand.gpus * units, demand.memory * units, is_whole
+            is_whole = portion.vacancy == _IDLE
+            return portion.cores * units, portion.gpus * units, portion.memory * units, is_whole
         grant = self.grant
         return grant.cores.bit_count(), grant.gpus.bit_count(), grant.node_memory, grant.exclusive
 
@@ -198,7 +198,7 @@ class NodeTimeline:
         for booking in earlier.bookings:
             # Where ids matter, a new choice of them might fail.
             if earlier.is_particular:
-                booking = booking._replace(demand=None, grant=earlier.grants[booking.turn])
+                booking = booking._replace(portion=None, grant=earlier.grants[booking.turn])
             node = node.booked(booking)
         return node
 
@@ -230,11 +230,11 @@ class NodeTimeline:
             self._running = Steps(times, avails)
         return self._running
 
-    def counts_tell(self, end: float, demand: Demand | None) -> bool:
-        """Return whether counts alone tell if the demand fits until then."""
-        if demand is None or not self.is_counted or (self._has_claim and end == inf):
+    def counts_tell(self, end: float, portion: Portion | None) -> bool:
+        """Return whether counts alone tell if the portion fits until then."""
+        if portion is None or not self.is_counted or (self._has_claim and end == inf):
             return False
-        return demand.is_counted(self.avail)
+        return portion.is_counted(self.avail)
 
     def changes_at(self, time: float, soon: float) -> bool:
         """Return whether something ends or starts then. What has overrun ends `soon`."""
@@ -242,10 +242,10 @@ class NodeTimeline:
         return step > 0 and time in (soon, self.counts[step][0])
 
     def opening(
-        self, demand: Demand, since: float, now: float, soon: float, duration: float
+        self, portion: Portion, since: float, now: float, soon: float, duration: float
     ) -> tuple[float, float] | None:
         """Return the first start from `since` on at which counts allow a unit, and until when."""
-        cores, gpus, memory, vacancy = demand.cores, demand.gpus, demand.memory, demand.vacancy
+        cores, gpus, memory, vacancy = portion.cores, portion.gpus, portion.memory, portion.vacancy
         memory_or_any, counts, start, end = memory or -inf, self.counts, NOW, NOW
         if since != NOW:
             counts = counts[bisect_right(counts, since, key=_since) - 1 :]
@@ -264,20 +264,20 @@ class NodeTimeline:
                 end = (start if start > now else now) + duration
         return None if end == NOW else (start, inf)
 
-    def capacity(self, demand: Demand, since: float, end: float, limit: int) -> int:
+    def capacity(self, portion: Portion, since: float, end: float, limit: int) -> int:
         """Return how many units, up to the limit, fit from one time until the other."""
         first = bisect_right(self.counts, since, key=_since) - 1
         window = self.counts[first : max(bisect_left(self.counts, end, key=_since), first + 1)]
-        if self.counts_tell(end, demand):
-            return min(limit, *[demand.units_in(*counts[1:]) for counts in window])
-        return demand.chunk.most(self.exact.throughout(since, end), limit)[0]
+        if self.counts_tell(end, portion):
+            return min(limit, *[portion.units_in(*counts[1:]) for counts in window])
+        return portion.chunk.most(self.exact.throughout(since, end), limit)[0]
 
     def change_after(self, time: float, *, inclusive: bool = False) -> float:
         """Return when the counts next change; math.inf if never."""
         step = (bisect_left if inclusive else bisect_right)(self.counts, time, key=_since)
         return self.counts[step][0] if step < len(self.counts) else inf
 
-    def lacks(self, demand: Demand, limit: int) -> list[tuple[Lack, int]]:
+    def lacks(self, portion: Portion, limit: int) -> list[tuple[Lack, int]]:
         """Return how many units could be claimed, by what jobs without a limit hold of them.
 
         Each entry has the units of those before it too.
@@ -292,21 +292,21 @@ class NodeTimeline:
                 all_vacancy = min(all_vacancy, _TAKEN_WHOLE if is_whole else _SHARED)
                 if booking.since == inf:
                     cores, gpus, memory = cores - less_cores, gpus - less_gpus, memory - less_memory
-        most = min(demand.units_in(all_cores, all_gpus, all_memory, all_vacancy), limit)
-        if most and not (self.is_counted and demand.is_counted(self.avail)):
-            most = demand.chunk.most(self._ultimate(self.grants), most)[0]
+        most = min(portion.units_in(all_cores, all_gpus, all_memory, all_vacancy), limit)
+        if most and not (self.is_counted and portion.is_counted(self.avail)):
+            most = portion.chunk.most(self._ultimate(self.grants), most)[0]
         if not most:
             return []
         cores, gpus, memory = max(cores, 0), max(gpus, 0), max(memory, 0)
-        if demand.vacancy:
+        if portion.vacancy:
             return [((all_gpus - gpus, all_memory - memory, all_cores - cores), most)]
-        free = min(demand.units_in(cores, gpus, memory, vacancy), most)
+        free = min(portion.units_in(cores, gpus, memory, vacancy), most)
         lack = (
-            max(demand.gpus * (free + 1) - gpus, 0),
-            max(demand.memory * (free + 1) - memory, 0),
-            max(demand.cores * (free + 1) - cores, 0),
+            max(portion.gpus * (free + 1) - gpus, 0),
+            max(portion.memory * (free + 1) - memory, 0),
+            max(portion.cores * (free + 1) - cores, 0),
         )
-        whole = demand.gpus, demand.memory, demand.cores
+        whole = portion.gpus, portion.memory, portion.cores
         return [((0, 0, 0), free), (lack, min(free + 1, most)), (whole, most)]
 
     def left_until(self, end: float) -> FreeResources:
@@ -336,15 +336,15 @@ class NodeTimeline:
     def booking_of(self, turn: int) -> Booking:
         return self.bookings[bisect_left(self.bookings, turn, key=itemgetter(0))]
 
-    def grant_of(self, turn: int, demand: Demand | None) -> Grant | None:
+    def grant_of(self, turn: int, portion: Portion | None) -> Grant | None:
         """Return all of a booking's grant, with its slots."""
         booking, grant = self.booking_of(turn), self.grants[turn]
-        if demand is None or grant.slots or grant is _NO_GRANT:
+        if portion is None or grant.slots or grant is _NO_GRANT:
             return None if grant is _NO_GRANT else grant
         avail = self.avail.emptied()
         if not grant.exclusive:
             avail = avail._replace(cores=grant.cores, gpus=grant.gpus)
-        return demand.place(booking.units, avail)
+        return portion.place(booking.units, avail)
 
     def _count_running(self) -> list[_Counts]:
         avail = self.avail
@@ -365,8 +365,8 @@ class NodeTimeline:
         return counts
 
     def _takes_highest(self) -> bool:
-        demands = (booking.demand for booking in self.bookings if booking.demand)
-        return any(demand.chunk.context.policy.high for demand in demands)
+        portions = (booking.portion for booking in self.bookings if booking.portion)
+        return any(portion.chunk.context.policy.high for portion in portions)
 
     def _layout(self) -> tuple[Steps, dict[int, Grant]]:
         if self._laid is None:
@@ -381,12 +381,12 @@ class NodeTimeline:
         return self._laid
 
     def _lay(self, booking: Booking, steps: Steps, grants: dict[int, Grant]) -> None:
-        if booking.demand is None:
+        if booking.portion is None:
             grant = booking.grant
         elif booking.since == inf:
             grant = self._claimed(booking, steps, grants)
         else:
-            grant = self._placed(booking.demand, booking.units, steps.throughout(*booking[1:3]))
+            grant = self._placed(booking.portion, booking.units, steps.throughout(*booking[1:3]))
         grants[booking.turn] = grant
         steps.take(booking, grant)
 
@@ -408,9 +408,9 @@ class NodeTimeline:
         own_gpus |= take(kept_gpus, gpus - own_gpus.bit_count())
         return Grant(0, own_cores, own_gpus, 0, (), memory)
 
-    def _placed(self, demand: Demand, units: int, avail: FreeResources) -> Grant:
+    def _placed(self, portion: Portion, units: int, avail: FreeResources) -> Grant:
         """Place the units, on what is busy now if they can go there."""
-        grant = demand.place(units, avail)
+        grant = portion.place(units, avail)
         if grant is None or grant.exclusive:
             return grant or _NO_GRANT
         cores, gpus, _ = avail.offered()
@@ -418,7 +418,7 @@ class NodeTimeline:
         gpus = avail.gpus if grant.gpu_shares else swapped(grant.gpus, gpus, ~self.avail.gpus)
         if cores == grant.cores and (grant.gpu_shares or gpus == grant.gpus):
             return grant
-        return demand.place(units, avail._replace(cores=cores, gpus=gpus)) or grant
+        return portion.place(units, avail._replace(cores=cores, gpus=gpus)) or grant
 
     def _claimed(self, booking: Booking, steps: Steps, grants: dict[int, Grant]) -> Grant:
         count, gpu_count, memory, is_whole = booking.amounts()

@@ -5,6 +5,7 @@ on the freest nodes. Later jobs without a limit may not take them, and the claim
 resources of which no more is still held. So what it waits for never grows, and it cannot starve.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import partial
@@ -32,7 +33,7 @@ class OpenEnded:
         self._lasting = state.emptied()  # with only the jobs that have no limit
         self._holders: dict[int, dict[int, Grant]] = {}  # those jobs, by rank
         # Applied only when needed, so that a job that comes and goes in between costs nothing.
-        self._arrivals: dict[int, Allocation] = {}
+        self._arrivals: OrderedDict[int, Allocation] = OrderedDict()
         self._departures: list[tuple[int, Allocation]] = []
         self._promised: tuple[State, State] | None = None  # both, less what is reserved for good
         self._claims: dict[int, tuple[Request, Allocation]] = {}
@@ -64,6 +65,29 @@ class OpenEnded:
         self._promised = None
         if self._claims:
             self._earlier_claims, self._claims = self._claims, {}
+
+    @property
+    def behind(self) -> int:
+        """How many starts and exits are still to be applied."""
+        return len(self._arrivals) + len(self._departures)
+
+    def catch_up(self) -> Iterator[None]:
+        """Apply the starts, exits and outages since the last call, with a pause after each."""
+        if self._empty.outages is not self._live.outages:
+            self._empty.adopt(self._live.outages)
+            self._lasting.adopt(self._live.outages)
+        while self._departures or self._arrivals:
+            if self._departures:
+                job, allocation = self._departures.pop()
+                self._lasting.release(allocation)
+                for grant in allocation.grants:
+                    del self._holders[grant.rank][job]
+            else:
+                job, allocation = self._arrivals.popitem(last=False)
+                self._lasting.take(allocation)
+                for grant in allocation.grants:
+                    self._holders.setdefault(grant.rank, {})[job] = grant
+            yield
 
     def promise(self, allocation: Allocation) -> None:
         """Note a reservation that has no end."""
@@ -159,19 +183,8 @@ class OpenEnded:
         return self._promised
 
     def _catch_up(self) -> None:
-        if self._empty.outages is not self._live.outages:
-            self._empty.adopt(self._live.outages)
-            self._lasting.adopt(self._live.outages)
-        for job, allocation in self._departures:
-            self._lasting.release(allocation)
-            for grant in allocation.grants:
-                del self._holders[grant.rank][job]
-        for job, allocation in self._arrivals.items():
-            self._lasting.take(allocation)
-            for grant in allocation.grants:
-                self._holders.setdefault(grant.rank, {})[job] = grant
-        self._departures.clear()
-        self._arrivals.clear()
+        for _ in self.catch_up():
+            pass
 
 
 def least_missed(

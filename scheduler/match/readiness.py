@@ -1,4 +1,4 @@
-"""When the nodes become ready for one demand, kept in order while jobs start and end.
+"""When the nodes become ready for one portion, kept in order while jobs start and end.
 
 With no booking on it, a node only ever gains room. So a wide job that is first in line starts at
 the moment that brings its last unit, and a change on one node moves only that node's entries.
@@ -6,14 +6,15 @@ After all moments come those that never do: the units that jobs without a limit 
 """
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from math import inf
 
 from skerry.jobspec.count import Count
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.node_timeline import Demand, NodeTimeline
+from skerry.scheduler.match.node_timeline import NodeTimeline, Portion
+from skerry.scheduler.match.running import BATCH, Running
 
-Shares = dict[int, int]  # a number of units -> the nodes that have so many
+Tiers = dict[int, int]  # a number of units -> the nodes that have so many
 _Moment = tuple[float, ...]  # a time; or math.inf, and then a lack
 _Gains = tuple[tuple[_Moment, int], ...]
 _BEFORE_ALL: _Moment = ()
@@ -22,43 +23,48 @@ _BEFORE_ALL: _Moment = ()
 class Readiness:
     """Without `has_starts`, it takes the nodes as they will be once every time limit has passed."""
 
-    def __init__(self, demand: Demand, count: Count, hosts: int, *, has_starts: bool) -> None:
-        self.demand, self.count, self.hosts = demand, count, hosts
+    def __init__(self, portion: Portion, count: Count, hosts: int, *, has_starts: bool) -> None:
+        self.portion, self.count, self.hosts = portion, count, hosts
         self.stale = set(ascending(hosts))
         self._has_starts, self._limit = has_starts, count.largest(1 << 62)
         self._gains: dict[int, _Gains] = dict.fromkeys(self.stale, ())
         self._moments: list[_Moment] = []
         self._gained: dict[_Moment, dict[int, int]] = {}  # by rank
         self._sums: dict[_Moment, int] = {}
-        # Up to a moment and with it: each node's units, the same as shares, and their sum.
+        # Up to a moment and with it: each node's units, the same as tiers, and their sum.
         self._at, self._units = _BEFORE_ALL, dict.fromkeys(self.stale, 0)
-        self._shares: Shares = {0: hosts}
+        self._tiers: Tiers = {0: hosts}
         self._total = 0
-        self._next: tuple[_Moment, Shares] = _BEFORE_ALL, {}  # what the moment last chosen brings
+        self._next: tuple[_Moment, Tiers] = _BEFORE_ALL, {}  # what the moment last chosen brings
 
-    def outdate(self, ranks: set[int]) -> None:
-        self.stale |= ranks & self._gains.keys()
+    @staticmethod
+    def effort_on_node(portion: Portion) -> float:
+        if not portion.is_counted_everywhere:
+            return 6 if portion.is_one_per_node else 20
+        return 0.4 if portion.is_one_per_node else 2
 
-    def refresh(self, timeline_of: Callable[[int], NodeTimeline], ranks: Iterable[int]) -> None:
-        """Bring those stale nodes up to date."""
-        known: dict[NodeTimeline, _Gains] = {}
-        for rank in ranks:
-            if (gains := known.get(node := timeline_of(rank))) is None:
-                gains = known[node] = self._gains_of(node)
-            if gains != (before := self._gains[rank]):
-                for moment, units in before:
-                    self._note(moment, rank, -units)
-                for moment, units in gains:
-                    self._note(moment, rank, units)
-                self._gains[rank] = gains
-            self.stale.discard(rank)
+    def outdate(self, ranks: list[int]) -> None:
+        self.stale |= self._gains.keys() & ranks
 
-    def choose(self) -> tuple[float, Shares] | None:
+    def refresh(self, running: Running, node_at: Callable[[int], NodeTimeline]) -> Iterator[None]:
+        """Bring the stale nodes up to date, with pauses."""
+        effort = self.effort_on_node(self.portion)
+        while count := min(len(self.stale), BATCH // 4):
+            self._refresh([self.stale.pop() for _ in range(count)], node_at)
+            self._seek()  # A little each time, as one long way could not pause.
+            running.effort += count * effort
+            yield
+
+    def choose(self) -> tuple[float, Tiers] | None:
         """Return the earliest start, which may be NOW or math.inf, and where; None if never."""
         moment = self._seek()
         if moment is None:
             return None
-        policy = self.demand.chunk.context.policy
+        if self._next[0] != moment:
+            self._next = moment, {}
+            for rank, units in self._gained[moment].items():
+                self._next[1][units] = self._next[1].get(units, 0) | 1 << rank
+        policy = self.portion.chunk.context.policy
         high = policy.high
         if moment[0] == inf:
             # All that is less held is claimed, so that what the job waits for never grows.
@@ -74,10 +80,22 @@ class Readiness:
             chosen[units] = chosen.get(units, 0) | nodes
         return moment[0], chosen
 
-    def _after_gains(self, gains: Shares) -> Shares:
-        after: Shares = {}
+    def _refresh(self, ranks: list[int], node_at: Callable[[int], NodeTimeline]) -> None:
+        known: dict[NodeTimeline, _Gains] = {}
+        for rank in ranks:
+            if (gains := known.get(node := node_at(rank))) is None:
+                gains = known[node] = self._gains_of(node)
+            if gains != (before := self._gains[rank]):
+                for moment, units in before:
+                    self._note(moment, rank, -units)
+                for moment, units in gains:
+                    self._note(moment, rank, units)
+                self._gains[rank] = gains
+
+    def _after_gains(self, gains: Tiers) -> Tiers:
+        after: Tiers = {}
         for gain, gaining in (*gains.items(), (0, ~sum(gains.values()))):
-            for units, nodes in self._shares.items():
+            for units, nodes in self._tiers.items():
                 if units + gain and (both := nodes & gaining):
                     after[units + gain] = after.get(units + gain, 0) | both
         return after
@@ -93,23 +111,17 @@ class Readiness:
             self._pass(moments[position], 1)
             position += 1
         self._at = moments[position - 1] if position else _BEFORE_ALL
-        if position == len(moments):
-            return None
-        if self._next[0] != (moment := moments[position]):
-            self._next = moment, {}
-            for rank, units in self._gained[moment].items():
-                self._next[1][units] = self._next[1].get(units, 0) | 1 << rank
-        return moment
+        return moments[position] if position < len(moments) else None
 
     def _pass(self, moment: _Moment, sign: int) -> None:
         for rank, units in self._gained[moment].items():
             self._give(rank, sign * units)
 
     def _give(self, rank: int, units: int) -> None:
-        shares, node, before = self._shares, 1 << rank, self._units[rank]
+        tiers, node, before = self._tiers, 1 << rank, self._units[rank]
         self._units[rank] = after = before + units
-        shares[before] ^= node
-        shares[after] = shares.get(after, 0) | node
+        tiers[before] ^= node
+        tiers[after] = tiers.get(after, 0) | node
         self._total += units
 
     def _note(self, moment: _Moment, rank: int, units: int) -> None:
@@ -131,35 +143,35 @@ class Readiness:
             self._next[1][abs(units)] = self._next[1].get(abs(units), 0) ^ 1 << rank
 
     def _gains_of(self, node: NodeTimeline) -> _Gains:
-        demand, limit, had = self.demand, self._limit, 0
+        portion, limit, had = self.portion, self._limit, 0
         gains: dict[_Moment, int] = {}
-        is_counted = demand.is_counted(node.avail)
+        is_counted = portion.is_counted(node.avail)
         for time, cores, gpus, memory, vacancy in node.counts if self._has_starts else ():
-            units = min(demand.units_in(cores, gpus, memory, vacancy), limit)
+            units = min(portion.units_in(cores, gpus, memory, vacancy), limit)
             if units and not is_counted:
-                units = node.capacity(demand, time, time, limit)
+                units = node.capacity(portion, time, time, limit)
             if units > had:
                 gains[time,], had = units - had, units
-                if demand.is_one_per_node:
+                if portion.is_one_per_node:
                     return (((time,), 1),)
         has_lasting = not self._has_starts or (node.held and node.held[-1][0] == inf)
-        if has_lasting and demand.is_counted_everywhere:
-            for lack, units in node.lacks(demand, limit):
+        if has_lasting and portion.is_counted_everywhere:
+            for lack, units in node.lacks(portion, limit):
                 if units > had:
                     gains[inf, *lack], had = gains.get((inf, *lack), 0) + units - had, units
         return tuple(gains.items())
 
 
-def first_units(shares: Shares, wanted: int, *, high: bool) -> Shares:
+def first_units(tiers: Tiers, wanted: int, *, high: bool) -> Tiers:
     """Take up to so many units, by rank from the lowest or the highest."""
-    shares = {units: nodes for units, nodes in shares.items() if nodes}
-    if _units_in(shares) <= wanted or not wanted:
-        return shares if wanted else {}
-    width = max(shares.values()).bit_length()
+    tiers = {units: nodes for units, nodes in tiers.items() if nodes}
+    if _units_in(tiers) <= wanted or not wanted:
+        return tiers if wanted else {}
+    width = max(tiers.values()).bit_length()
 
-    def among_first(count: int) -> Shares:
+    def among_first(count: int) -> Tiers:
         ranks = (1 << count) - 1 << (width - count if high else 0)
-        return {units: nodes & ranks for units, nodes in shares.items()}
+        return {units: nodes & ranks for units, nodes in tiers.items()}
 
     count = bisect_left(range(width + 1), wanted, key=lambda n: _units_in(among_first(n)))
     taken = among_first(count - 1)
@@ -168,5 +180,5 @@ def first_units(shares: Shares, wanted: int, *, high: bool) -> Shares:
     return {units: nodes for units, nodes in taken.items() if nodes}
 
 
-def _units_in(shares: Shares) -> int:
-    return sum([units * nodes.bit_count() for units, nodes in shares.items()])
+def _units_in(tiers: Tiers) -> int:
+    return sum([units * nodes.bit_count() for units, nodes in tiers.items()])

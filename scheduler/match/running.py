@@ -5,7 +5,7 @@ between costs nothing.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from math import inf
 
@@ -14,98 +14,118 @@ from skerry.scheduler.match.node_timeline import Held, NodeTimeline
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
 
+BATCH = 256  # of nodes or grants, after which long work may pause
 _SHARED_TIMELINES = 1024
+_EFFORT_OF_GRANT, _EFFORT_OF_NODE = 0.2, 0.4
 
 
 class Running:
     """`on_change` is told the ranks whose timelines are no longer the same."""
 
-    def __init__(self, state: ReadOnlyState, on_change: Callable[[set[int]], None]) -> None:
-        self.state, self.on_change = state, on_change
+    def __init__(self, state: ReadOnlyState, on_change: Callable[[list[int]], None]) -> None:
+        self.state, self._on_change = state, on_change
         self.jobs: dict[int, tuple[float, Allocation]] = {}
-        # For each node on which some job ends, the first such time and the rank; in order.
-        self.first_ends: list[tuple[float, int]] = []
-        self.timelines: list[NodeTimeline | None] = [None] * len(state.index.free)  # made so far
+        self.effort = 0.0  # of all work on these timelines, in about tens of microseconds
+        # These two hold once `catch_up` has ended.
+        self.timelines: dict[int, NodeTimeline] = {}  # by rank, with no booking
+        self.first_ends: list[tuple[float, int]] = []  # of the nodes that have one, with the rank
         self._held: list[tuple[Held, ...]] = [()] * len(state.index.free)
         self._arrivals: dict[int, None] = {}
         self._departures: list[tuple[int, Allocation]] = []
+        self._grants = 0  # of those two
+        self._changed = set(range(len(self._held)))
         self._outages = state.outages
-        self.effort = 0.0  # of all who have worked on these timelines
         self._shared: dict[tuple[FreeResources, float], NodeTimeline] = {}
 
-    def copy(self, state: ReadOnlyState, on_change: Callable[[set[int]], None]) -> "Running":
+    def copy(self, state: ReadOnlyState, on_change: Callable[[list[int]], None]) -> "Running":
         twin = copy(self)
-        twin.state, twin.on_change, twin.jobs = state, on_change, self.jobs.copy()
+        twin.state, twin._on_change, twin.jobs = state, on_change, self.jobs.copy()
         twin.first_ends, twin.timelines = self.first_ends.copy(), self.timelines.copy()
-        twin._held, twin._shared = self._held.copy(), {}
+        twin._held, twin._changed, twin._shared = self._held.copy(), self._changed.copy(), {}
         twin._arrivals, twin._departures = self._arrivals.copy(), self._departures.copy()
         return twin
+
+    @property
+    def behind(self) -> tuple[int, float]:
+        """At most how many nodes `catch_up` will change, and about what effort that is."""
+        nodes = min(len(self._changed) + self._grants, len(self._held))
+        return nodes, self._grants * _EFFORT_OF_GRANT + nodes * _EFFORT_OF_NODE
 
     def add(self, job: int, allocation: Allocation, end: float) -> None:
         self.jobs[job] = end, allocation
         self._arrivals[job] = None
+        self._grants += len(allocation.grants)
 
     def remove(self, job: int) -> tuple[float, Allocation]:
-        entry = self.jobs.pop(job)
+        _, allocation = entry = self.jobs.pop(job)
         if job in self._arrivals:
             del self._arrivals[job]
+            self._grants -= len(allocation.grants)
         else:
-            self._departures.append((job, entry[1]))
+            self._departures.append((job, allocation))
+            self._grants += len(allocation.grants)
         return entry
 
-    def timeline_of(self, rank: int) -> NodeTimeline:
-        """Return the node without any booking. `catch_up` must have been called."""
-        timeline = self.timelines[rank]
-        if timeline is None:
-            avail, held = self.state.index.free[rank], self._held[rank]
-            if len(held) > 1:
-                timeline = NodeTimeline(avail, held)
-            # What is free tells what a lone job holds.
-            elif not (timeline := self._shared.get(key := (avail, held[0][0] if held else 0.0))):
-                if len(self._shared) == _SHARED_TIMELINES:
-                    self._shared.clear()
-                timeline = self._shared[key] = NodeTimeline(avail, held)
-            self.timelines[rank] = timeline
-        return timeline
+    def catch_up(self) -> Iterator[None]:
+        """Apply the starts, exits and outages so far. Anything may happen in a pause."""
+        while True:
+            outages, before = self.state.outages, self._outages
+            if outages is not before:
+                self._changed.update(outages.devices, outages.memory, before.devices, before.memory)
+                self._outages = outages
+            if self._departures:
+                self._apply_departures()
+            elif self._arrivals:
+                self._apply_arrivals()
+            elif self._changed:
+                self._make_timelines()
+            else:
+                return
+            yield
 
-    def catch_up(self) -> None:
-        """Apply the starts, exits and outages since the last call."""
-        outages, before = self.state.outages, self._outages
-        if not (self._arrivals or self._departures or outages is not before):
-            return
-        changed: dict[int, list[Held]] = {}
-        bookings, held = self.state.cluster_index.bookings, self._held
-        gone = {job for job, _ in self._departures}
-        for _, allocation in self._departures:
+    def _apply_departures(self) -> None:
+        held, bookings, enough = self._held, self.state.cluster_index.bookings, self._grants - BATCH
+        while self._departures and self._grants > enough:
+            job, allocation = self._departures.pop()
             for grant in bookings(allocation):
-                if grant.rank not in changed:
-                    changed[grant.rank] = [each for each in held[grant.rank] if each[1] not in gone]
-        for job in self._arrivals:
+                held[grant.rank] = tuple([each for each in held[grant.rank] if each[1] != job])
+                self._changed.add(grant.rank)
+            self._grants -= len(allocation.grants)
+        self.effort += (enough + BATCH - self._grants) * _EFFORT_OF_GRANT
+
+    def _apply_arrivals(self) -> None:
+        held, bookings, enough = self._held, self.state.cluster_index.bookings, self._grants - BATCH
+        while self._arrivals and self._grants > enough:
+            job, _ = self._arrivals.popitem()
             end, allocation = self.jobs[job]
             for grant in bookings(allocation):
-                if (rank := grant[0]) in changed:
-                    changed[rank].append((end, job, grant))
-                else:
-                    changed[rank] = [*held[rank], (end, job, grant)]
-        for rank, jobs in changed.items():
-            jobs.sort()
-            self._set(rank, tuple(jobs))
-        ranks = set(changed)
-        if outages is not before:
-            for rank in {*outages.devices, *outages.memory, *before.devices, *before.memory}:
-                self.timelines[rank] = None
-                ranks.add(rank)
-        self._arrivals.clear()
-        self._departures.clear()
-        self._outages = outages
-        self.on_change(ranks)
+                held[grant[0]] += ((end, job, grant),)
+                self._changed.add(grant[0])
+            self._grants -= len(allocation.grants)
+        self.effort += (enough + BATCH - self._grants) * _EFFORT_OF_GRANT
 
-    def _set(self, rank: int, held: tuple[Held, ...]) -> None:
-        before = self._held[rank]
-        was, first = before[0][0] if before else inf, held[0][0] if held else inf
-        if was != first:
-            if was != inf:
-                del self.first_ends[bisect_left(self.first_ends, (was, rank))]
-            if first != inf:
-                insort(self.first_ends, (first, rank))
-        self._held[rank], self.timelines[rank] = held, None
+    def _make_timelines(self) -> None:
+        ranks = [self._changed.pop() for _ in range(min(len(self._changed), BATCH))]
+        avails, timelines, first_ends = self.state.index.free, self.timelines, self.first_ends
+        pool_rank = self.state.cluster_index.pool_rank
+        for rank in ranks:
+            before, held = timelines.get(rank), sorted(self._held[rank])
+            timelines[rank] = self._timeline(avails[rank], held)
+            was = before.held[0][0] if before and before.held else inf
+            if was != (first := held[0][0] if held else inf) and rank != pool_rank:
+                if was != inf:
+                    del first_ends[bisect_left(first_ends, (was, rank))]
+                if first != inf:
+                    insort(first_ends, (first, rank))
+        self.effort += len(ranks) * _EFFORT_OF_NODE
+        self._on_change(ranks)
+
+    def _timeline(self, avail: FreeResources, held: list[Held]) -> NodeTimeline:
+        if len(held) > 1:
+            return NodeTimeline(avail, held)
+        key = avail, held[0][0] if held else 0.0  # What is free tells what a lone job holds.
+        if (timeline := self._shared.get(key)) is None:
+            if len(self._shared) == _SHARED_TIMELINES:
+                self._shared.clear()
+            timeline = self._shared[key] = NodeTimeline(avail, held)
+        return timeline

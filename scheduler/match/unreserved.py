@@ -9,7 +9,7 @@ from itertools import islice, zip_longest
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.node_timeline import Demand, NodeTimeline
+from skerry.scheduler.match.node_timeline import NodeTimeline, Portion
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.match.timeline import Hold, Timeline
 
@@ -51,21 +51,21 @@ class Unreserved:
                 index.put(rank, avail)
         self.stale &= ~nodes
 
-    def first_passing(self, timeline: Timeline, demand: Demand, among: int, most: int) -> int:
+    def first_passing(self, timeline: Timeline, portion: Portion, among: int, most: int) -> int:
         """Return the first nodes, in the policy's order of what is free now, that may take a unit.
 
         Which nodes happened to be stale makes no difference.
         """
-        live, chunk = self._live.index, demand.chunk
-        among = demand.passing(self.state.index, among & ~self.stale) | among & self.stale
-        among = demand.passing(live, among)
+        live, chunk = self._live.index, portion.chunk
+        among = portion.passing(self.state.index, among & ~self.stale) | among & self.stale
+        among = portion.passing(live, among)
         if among.bit_count() <= most:
             self.refresh(timeline, among)
-            return demand.passing(self.state.index, among)
+            return portion.passing(self.state.index, among)
         ranks, found, size = chunk.context.policy.order(live, chunk.buckets, among), 0, most
         while (missing := most - found.bit_count()) and (batch := list(islice(ranks, size))):
             self.refresh(timeline, nodes := to_mask(batch))
-            passing = demand.passing(self.state.index, nodes)
+            passing = portion.passing(self.state.index, nodes)
             if passing.bit_count() > missing:
                 passing = to_mask(islice((rank for rank in batch if passing >> rank & 1), missing))
             found, size = found | passing, size * 2
@@ -74,9 +74,9 @@ class Unreserved:
 
 def _difference(old: Hold | None, new: Hold | None) -> int:
     """Return the nodes on which two holds may not be the same."""
-    if old and new and old.demand and (old[:2], old.demand) == (new[:2], new.demand):
+    if old and new and old.portion and (old[:2], old.portion) == (new[:2], new.portion):
         nodes = 0
-        for units in old.shares.keys() | new.shares:
-            nodes |= old.shares.get(units, 0) ^ new.shares.get(units, 0)
+        for units in old.tiers.keys() | new.tiers:
+            nodes |= old.tiers.get(units, 0) ^ new.tiers.get(units, 0)
         return nodes
     return (old.nodes if old else 0) | (new.nodes if new else 0)

@@ -24,7 +24,7 @@ from math import inf
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.compiled import Joined
 from skerry.scheduler.match.resources import Resources
-from skerry.scheduler.match.state import State
+from skerry.scheduler.match.state import Outages, State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
 from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
@@ -70,6 +70,7 @@ class BackfillScheduler:
     ) -> None:
         self._open(QueueState(resources, _POLICIES[POLICIES.index(policy)], rules or Rules()))
         self._in_service = resources.state.emptied()
+        self._fitted: tuple[Request | None, Outages | None] = None, None  # the last in service
         # Whether spare passes reserve for deferred jobs. A lone reservation is left to the view.
         self.keeps_estimates = self._state.policy.reservations > 1
         # Restarts before a scout sets out: as many as the last one took passes, so that what
@@ -92,7 +93,8 @@ class BackfillScheduler:
     @property
     def has_work(self) -> bool:
         """Whether a pass has a job to try, a reservation to make or jobs to describe."""
-        if self._scout or (self.keeps_estimates and self._state.reservations.deferred):
+        front = self._state.reservations
+        if self._scout or (front.deferred and (self.keeps_estimates or front.is_cold)):
             return True
         return self._next() is not None or not self._state.pending.is_described
 
@@ -234,8 +236,8 @@ class BackfillScheduler:
                 state.reset()
         if left > 0 and (state.has_backfilled or state.pending.is_shared):
             self._reset_if_outdated(now)
-        if self.keeps_estimates and left > 0:
-            left -= self._reserve(now, len(front.deferred), left)
+        if left > 0:
+            left -= self._plan_ahead(now, left)
         if not state.pending.is_described:
             state.parking.describe_for(10 * max(left, budget // 2))
 
@@ -346,11 +348,8 @@ class BackfillScheduler:
             state.has_backfilled, is_settled = False, front.calendar.is_settled
             if not is_settled and front.would_slip(state.resources, now):
                 return
-            if (
-                state.has_withheld
-                or state.preemptible
-                or (not is_settled and any(state.too_long.values()))
-            ):
+            might_fit = not is_settled and any(state.too_long.values())  # beside new reservations
+            if might_fit or state.has_withheld or state.preemptible:
                 state.reset()
             elif not is_settled:
                 state.cost, state.revision = 0, state.revision + 1
@@ -437,7 +436,12 @@ class BackfillScheduler:
         state, matcher = self.resources.state, self.resources.matcher
         if not any(state.outages):
             return matcher.can_ever_fit(request)
-        return matcher.fits(request, self._emptied())
+        # A wide job is asked about after every exit.
+        if self._fitted[0] != request or self._fitted[1] is not state.outages:
+            if not matcher.fits(request, self._emptied()):
+                return False
+            self._fitted = request, state.outages
+        return True
 
     def _emptied(self) -> State:
         """Return all that is in service, with nothing running."""
@@ -445,16 +449,26 @@ class BackfillScheduler:
             self._in_service = self.resources.state.emptied()
         return self._in_service
 
+    def _plan_ahead(self, now: float, budget: int) -> int:
+        """Spend the rest of a pass on estimates, and return the cost."""
+        front = self._state.reservations
+        if self.keeps_estimates:
+            return self._reserve(now, len(front.deferred), budget)
+        if not front.is_cold:
+            return 0
+        front.calendar.warm(front.deferred[0].request, budget)  # The view can then draft it.
+        self._state.revision += 1
+        return budget
+
     def _reserve(self, now: float, most: int, budget: int) -> int:
-        """Reserve for deferred jobs, at least one if there is any, and return the cost."""
+        """Reserve for deferred jobs, as far as the budget goes, and return the cost."""
         state, front, cost = self._state, self._state.reservations, 0
         for _ in range(min(most, len(front.deferred))):
-            before = front.calendar.effort
-            front.make_next(now)
+            effort, upkeep = front.calendar.effort, front.calendar.upkeep
+            front.make_next(now, max(budget - cost, _COST_OF_RESERVATION))
             state.revision += 1
-            cost += (own := _COST_OF_RESERVATION + int(front.calendar.effort - before))
-            # However dear the first one was, it is cheap to make again.
-            state.cost += own if len(front.made) > 1 else _COST_OF_RESERVATION
+            cost += (own := _COST_OF_RESERVATION + int(front.calendar.effort - effort))
+            state.cost += own - int(front.calendar.upkeep - upkeep)
             if cost >= budget:
                 break
         return cost

@@ -22,6 +22,8 @@ from skerry.scheduler.queue.size import Size, Sizes
 # Why a job may not start, whatever room there is.
 Withheld = Literal["no_time_left", "preempting"] | QuotaViolation
 
+_MOST_AT_ONCE = 3000  # of the calendar's effort: some 30 ms
+
 
 class Policy(NamedTuple):
     """How many jobs get a reservation, and whether later ones may pass them."""
@@ -59,14 +61,19 @@ class Reservations:
         self.deferred.extendleft(reversed(self.made))
         self.made.clear()
 
-    def make_next(self, now: float) -> Reservation:
-        """Reserve for the first deferred job. It gets nothing if the search gives up."""
-        job = self.deferred.popleft()
-        if not self.made:
-            self.made_at = now
-        reservation = self.calendar.reserve(job.id, job.request, now, job.span)
-        self.made[job] = reservation or self.calendar.reserve_nothing(now)
-        return self.made[job]
+    @property
+    def is_cold(self) -> bool:
+        """Whether the first reservation is still to be made, and too dear to make in one go."""
+        is_due = self.deferred and not self.made
+        return bool(is_due) and self.calendar.backlog(self.deferred[0].request) > _MOST_AT_ONCE
+
+    def make_next(self, now: float, budget: float = inf) -> None:
+        """Reserve for the first deferred job, or get as far with that as the budget allows."""
+        job = self.deferred[0]
+        if reservation := self.calendar.reserve_within(budget, job.id, job.request, now, job.span):
+            if not self.made:
+                self.made_at = now
+            self.made[self.deferred.popleft()] = reservation
 
     def would_slip(self, resources: Resources, now: float) -> bool:
         """Return whether some reservation would start later if all were made again."""
@@ -74,7 +81,11 @@ class Reservations:
             return False
         trial = self.copy(resources)
         trial.defer_all()
-        return any(trial.make_next(now).start > each.start for each in self.made.values())
+        for job, reservation in self.made.items():
+            trial.make_next(now)
+            if trial.made[job].start > reservation.start:
+                return True
+        return False
 
 
 class QueueState:

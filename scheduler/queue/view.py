@@ -68,7 +68,7 @@ class QueueView:
     def is_fully_reserved(self) -> bool:
         """Whether every job that is to get a reservation has one, or is the one to be drafted."""
         front = self._state.reservations
-        return len(front.deferred) <= (not front.made)
+        return len(front.deferred) <= (not front.made) and not front.is_cold
 
     def is_next(self, job: Job) -> bool:
         """Return whether the next pass comes to the job before anything is started or reserved."""
@@ -175,11 +175,11 @@ class QueueView:
 
     def _current(self, now: float) -> Reservations:
         state, real = self._state, self._state.reservations
-        if real.made or not real.deferred:
+        if real.made or not real.deferred or real.is_cold:
             return real
         # A draft whose start has passed waits for a job that has overrun, so others may end first.
         if self._drafted_at != state.revision or now >= self._draft_expires:
             self._draft, self._drafted_at = real.copy(state.resources), state.revision
-            first = self._draft.make_next(now)
-            self._draft_expires = first.start + _DRAFT_SECONDS
+            self._draft.make_next(now)
+            self._draft_expires = self._draft.made[real.deferred[0]].start + _DRAFT_SECONDS
         return self._draft

@@ -5,6 +5,7 @@ from math import inf
 
 import pytest
 
+from skerry.scheduler.match import planner
 from skerry.scheduler.match.calendar import Calendar
 from tests.scheduler.match.build import Scene, copies, machine, request
 
@@ -40,6 +41,13 @@ class Queue:
                 self.reservation = self.calendar.reserve(job, asked, now, duration)
 
 
+@pytest.fixture(params=[1, 100], ids=["wide", "narrow"])
+def any_width(request, monkeypatch):
+    """Wide jobs are planned for in another way."""
+    monkeypatch.setattr(planner, "_WIDE_NODES", request.param)
+
+
+@pytest.mark.usefixtures("any_width")
 def test_a_short_job_fills_the_gap_before_a_wide_one_and_a_long_job_does_not():
     queue = Queue(copies(machine(), 4))
     queue.submit("a", "slot[2]>node", 100)
@@ -53,6 +61,7 @@ def test_a_short_job_fills_the_gap_before_a_wide_one_and_a_long_job_does_not():
 
 
 @pytest.mark.parametrize("duration", [100, inf])
+@pytest.mark.usefixtures("any_width")
 def test_a_waiting_gpu_job_idles_no_core(duration):
     queue = Queue(machine(4, 1))
     queue.submit("early", "slot>core[2]", duration)
@@ -64,6 +73,7 @@ def test_a_waiting_gpu_job_idles_no_core(duration):
     assert queue.reservation.start == duration
 
 
+@pytest.mark.usefixtures("any_width")
 def test_a_reservation_leaves_idle_nodes_open_if_busy_ones_will_do():
     queue = Queue(copies(machine(), 4))
     queue.submit("early", "slot>node", 5)
@@ -76,6 +86,7 @@ def test_a_reservation_leaves_idle_nodes_open_if_busy_ones_will_do():
 
 @pytest.mark.parametrize("wide", ["slot[3]>node", "node[2]>slot>core[3]", "slot>(core,gpu[2])"])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("any_width")
 def test_a_wide_job_starts_though_nobody_sets_a_duration(wide, seed):
     queue, rng = Queue(copies(machine(4, 2), 4)), random.Random(seed)
     small = "slot>(core,gpu)" if "gpu" in wide else "slot>core"
@@ -90,6 +101,7 @@ def test_a_wide_job_starts_though_nobody_sets_a_duration(wide, seed):
     assert 1000 in queue.running
 
 
+@pytest.mark.usefixtures("any_width")
 def test_a_job_that_never_ends_does_not_hold_up_a_job_that_could_go_elsewhere():
     queue = Queue(copies(machine(2), 2))
     queue.submit("service", "slot>node")
@@ -102,6 +114,7 @@ def test_a_job_that_never_ends_does_not_hold_up_a_job_that_could_go_elsewhere():
     assert set(queue.running) == {"service", "wide"}
 
 
+@pytest.mark.usefixtures("any_width")
 def test_a_job_with_a_limit_may_use_what_is_claimed_for_an_unknown_time():
     queue = Queue(machine(4))
     queue.submit("holder", "slot>core")
@@ -111,6 +124,7 @@ def test_a_job_with_a_limit_may_use_what_is_claimed_for_an_unknown_time():
     assert (list(queue.waiting), queue.reservation.start) == (["wide", "endless"], inf)
 
 
+@pytest.mark.usefixtures("any_width")
 def test_a_job_that_overruns_still_holds_its_cores():
     queue = Queue(machine(2))
     queue.submit("late", "slot>core", 10)

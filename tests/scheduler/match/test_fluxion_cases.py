@@ -34,14 +34,9 @@ def cluster_of(graph):
 
 
 class RebookingCalendar(Calendar):
-    def keep(self):
-        """Returns exactly what has just been reserved."""
-        turn = len(self._timeline.holds) - 1
-        since, end, *_ = self._timeline.holds[turn]
-        return self._exactly(self._timeline.allocation_of(turn), since, end)
-
     def book(self, hold, now):
         """Holds again a reservation that was dropped."""
+        list(self._running.catch_up())
         self._hold(hold, now)
 
 
@@ -73,7 +68,9 @@ class Replay:
         if step["op"] == "allocate":
             return "busy", None, None
         reservation = self.calendar.reserve(step["job"], request, 0, duration)
-        self.reserved[step["job"]] = self.calendar.keep()
+        self.reserved[step["job"]] = reservation.hold._replace(
+            portion=None, allocation=reservation.allocation
+        )
         return "reserved", reservation.start, reservation.allocation
 
     def cancel(self, job):

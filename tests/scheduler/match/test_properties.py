@@ -9,7 +9,7 @@ from math import inf
 import pytest
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match import topology
+from skerry.scheduler.match import planner, topology
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
@@ -159,7 +159,8 @@ class Diary:
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed):
+def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monkeypatch):
+    monkeypatch.setattr(planner, "_WIDE_NODES", 1 + seed // 3 % 2 * 3)
     rng = random.Random(seed)
     scene = Scene(any_cluster(rng), rng.choice(["pack", "pack", "low", "first"]))
     calendar, diary = Calendar(scene.matcher, scene.state), Diary(scene)

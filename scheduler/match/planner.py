@@ -1,0 +1,218 @@
+"""Finds the earliest start of a request, and its place, in steps between which it can pause.
+
+A request of one chunk is found by counting units. Any other is matched at one moment after
+another, from the first at which each of its chunks would fit alone.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from functools import lru_cache
+from math import inf, nextafter
+
+from skerry.jobspec.count import Count
+from skerry.jobspec.idset import to_mask
+from skerry.jobspec.model import Request
+from skerry.scheduler.match.bits import lowest
+from skerry.scheduler.match.chunk import Chunk, Single
+from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
+from skerry.scheduler.match.free import FreeResources
+from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.node_timeline import NOW, NodeTimeline, Portion
+from skerry.scheduler.match.open_ended import repack_reservation, swapped
+from skerry.scheduler.match.readiness import Readiness
+from skerry.scheduler.match.running import Running
+from skerry.scheduler.match.state import ReadOnlyState, State
+from skerry.scheduler.match.timeline import Hold, Timeline
+from skerry.scheduler.model.allocation import Allocation, Grant
+
+Search = Generator[None, None, Hold | None]
+EFFORT_OF_PLACING = 3  # on one node
+_PORTIONS = 2048
+_EXACT_TRIES = 48  # of a request with several chunks, each of which may take milliseconds
+# A job is wide if it takes this many nodes and this part of all. Looking at every node once then
+# costs about as much as placing it a few times.
+_WIDE_NODES, _WIDE_PART = 4, 256
+
+
+class Planner:
+    """It holds only caches, on which no answer depends."""
+
+    def __init__(self, matcher: Matcher, live: ReadOnlyState) -> None:
+        self._matcher, self._live = matcher, live
+        self.portion_of = lru_cache(_PORTIONS)(Portion)
+        self._readiness: Readiness | None = None  # for the wide job that was last first in line
+        self._outages = live.outages
+
+    def copy(self, live: ReadOnlyState) -> "Planner":
+        twin = Planner(self._matcher, live)
+        twin.portion_of = self.portion_of
+        return twin
+
+    def outdate(self, ranks: list[int]) -> None:
+        if self._readiness:
+            self._readiness.outdate(ranks)
+
+    def is_wide(self, compiled: CompiledRequest) -> bool:
+        """Return whether the request is of one chunk, and takes much of the cluster."""
+        least = max(_WIDE_NODES, len(self._live.cluster.nodes) // _WIDE_PART)
+        return compiled.fewest_nodes >= least and single_of(compiled) is not None
+
+    def backlog(self, compiled: CompiledRequest, changed: int) -> float:
+        """Return about what effort `warm` will take, once so many more nodes have changed."""
+        if not self.is_wide(compiled) or not (single := single_of(compiled)):
+            return 0
+        portion, readiness = self.portion_of(single.chunk), self._kept_for(single)
+        stale = len(readiness.stale) + changed if readiness else inf
+        return min(stale, portion.hosts.bit_count()) * Readiness.effort_on_node(portion)
+
+    def warm(self, running: Running, compiled: CompiledRequest) -> Iterator[None]:
+        """Bring up to date what the request needs if it is first. Nothing may change in a pause."""
+        if self.is_wide(compiled) and (single := single_of(compiled)):
+            yield from self._first_readiness(single).refresh(running, running.timelines.__getitem__)
+
+    def by_units(
+        self, timeline: Timeline, compiled: CompiledRequest, now: float, duration: float
+    ) -> Search:
+        """Search for a request of one chunk. A wide one that has no start may get a claim."""
+        single, running = single_of(compiled), timeline.running
+        assert single, "only equal units can be counted"
+        portion, count, is_wide = (
+            self.portion_of(single.chunk),
+            single.count,
+            self.is_wide(compiled),
+        )
+        if is_wide and not timeline.holds:
+            yield from self.warm(running, compiled)
+            found = self._first_readiness(single).choose()
+        else:
+            found = yield from timeline.earliest(portion, count, now, duration)
+            if not found and is_wide and portion.is_counted_everywhere:
+                readiness = self._new_readiness(portion, count, has_starts=False)
+                yield from readiness.refresh(running, timeline.node)
+                found = readiness.choose()
+        if found is None:
+            return None
+        since, tiers = found
+        since = since if since == NOW else max(since, nextafter(now, inf))
+        return Hold(since, _end(since, now, duration), sum(tiers.values()), portion, tiers)
+
+    def by_matching(
+        self,
+        timeline: Timeline,
+        request: Request,
+        compiled: CompiledRequest,
+        now: float,
+        duration: float,
+    ) -> Search:
+        """Search for any request."""
+        counts: Counter[Chunk] = Counter()
+        for chunk, count in compiled.demands:  # The members of a group may share their nodes.
+            counts[chunk] += max(count - counts[chunk], 0) if chunk.one_per_node else count
+        floor, portions = NOW, []
+        for chunk, count in counts.most_common():
+            portions.append(portion := self.portion_of(chunk))
+            sweep = yield from timeline.sweep(portion, now, duration, floor)
+            if (alone := (yield from sweep.first(count, count))) is None:
+                return None
+            floor = alone
+        weakest = Portion.weakest(portions, compiled.allowed, is_any=_takes_regions(compiled))
+        view, pool_rank = self._live.copy(), self._live.cluster_index.pool_rank
+        moments = [time for time, *_ in timeline.node(pool_rank).counts]
+        sweep = yield from timeline.sweep(weakest, now, duration, floor)
+        for since in _thinned(sweep.starts(0, moments=moments)):
+            if since is not None:
+                end, ranks = _end(since, now, duration), sweep.changed & sweep.units.keys()
+                sweep.changed.clear()
+                yield from _show(view, timeline, [*ranks, pool_rank], since, end)
+                timeline.running.effort += (1 + compiled.fewest_nodes) * EFFORT_OF_PLACING
+                if allocation := self._matcher.match(request, view, nodes := to_mask(sweep.units)):
+                    if since != NOW:
+                        yield
+                        allocation = self._sparing(request, compiled, allocation, view, nodes)
+                    return Hold.exactly(allocation, since, end, view.cluster_index)
+            yield
+        return None
+
+    def _kept_for(self, single: Single) -> Readiness | None:
+        kept = self._readiness if self._outages is self._live.outages else None
+        is_same = kept and (kept.portion.chunk, kept.count) == (single.chunk, single.count)
+        return kept if is_same else None
+
+    def _first_readiness(self, single: Single) -> Readiness:
+        self._readiness = self._kept_for(single) or self._new_readiness(
+            self.portion_of(single.chunk), single.count, has_starts=True
+        )
+        self._outages = self._live.outages
+        return self._readiness
+
+    def _new_readiness(self, portion: Portion, count: Count, *, has_starts: bool) -> Readiness:
+        hosts = portion.hosts & ~self._live.outages.nodes
+        return Readiness(portion, count, hosts, has_starts=has_starts)
+
+    def _sparing(
+        self,
+        request: Request,
+        compiled: CompiledRequest,
+        allocation: Allocation,
+        view: State,
+        nodes: int,
+    ) -> Allocation:
+        """Move a reservation onto what is busy, so that what is free stays open to longer jobs."""
+        live = self._live.index
+        if self._matcher.policy == "pack" and (idle := nodes & live.nodes_in(live.grid.idle)):
+            busy = nodes ^ idle
+            fewer = busy | lowest(idle, max(compiled.fewest_nodes - busy.bit_count(), 0))
+            allocation = self._matcher.match(request, view, fewer) or allocation
+
+        def busy_first(grant: Grant, cores: int, gpus: int) -> tuple[int, int]:
+            free = live.free[grant.rank]
+            return swapped(grant.cores, cores, ~free.cores), swapped(grant.gpus, gpus, ~free.gpus)
+
+        return repack_reservation(self._matcher, request, allocation, view, busy_first)
+
+
+def single_of(compiled: CompiledRequest) -> Single | None:
+    """Return the solver of a request whose units are all alike, and take something."""
+    if isinstance(compiled, CompiledGroup) or not isinstance(solver := compiled.solver, Single):
+        return None
+    return solver if solver.chunk.unit.cores and not solver.chunk.unit.ranges else None
+
+
+def _takes_regions(compiled: CompiledRequest) -> bool:
+    """Return whether the request takes whole racks or the like, with nodes that it cannot use."""
+    needs = (need for top in compiled.needs for need in top.walk())
+    return any(need.exclusive and need.wide and need.type != "node" for need in needs)
+
+
+def _show(
+    view: State, timeline: Timeline, ranks: list[int], since: float, end: float
+) -> Iterator[None]:
+    """Set those nodes of the view to what stays free from one time until the other."""
+    known: dict[NodeTimeline, FreeResources] = {}
+    for rank in ranks:
+        if (node := timeline.node(rank)) not in known:
+            known[node] = node.exact.throughout(since, end)
+            timeline.running.effort += 1 + len(node.bookings)
+            yield
+        if known[node] is not view.index.free[rank]:
+            view.index.put(rank, known[node])
+
+
+def _end(since: float, now: float, duration: float) -> float:
+    start = max(since, now)
+    return max(start + duration, nextafter(start, inf))
+
+
+def _thinned(starts: Iterator[float | None]) -> Iterator[float | None]:
+    """Yield the first few, then ever fewer, and always the last. None is a pause."""
+    number, due, skipped = 0, 0, None
+    for start in starts:
+        if start is None:
+            yield None
+            continue
+        skipped = start if number < due else None
+        if skipped is None:
+            due = number + 1 if number < _EXACT_TRIES else number + number // 4
+            yield start
+        number += 1
+    yield skipped

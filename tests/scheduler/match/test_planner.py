@@ -1,0 +1,145 @@
+"""Reservations follow from the running jobs alone, whatever is kept, read or paused on the way."""
+
+import random
+from itertools import count
+from math import inf
+
+import pytest
+
+from skerry.scheduler.match import unreserved
+from skerry.scheduler.match.calendar import Calendar
+from skerry.scheduler.model.events import ClockTicked, JobsSubmitted
+from skerry.scheduler.queue import state as queue_state
+from tests.scheduler.core.bench import Bench
+from tests.scheduler.history import for_each_seed
+from tests.scheduler.match.build import Scene, copies, machine, request
+
+SMALL = ["slot>core", "slot>core[3]", "slot>(core,gpu)", "slot>(core[2],memory[5])", "slot>node"]
+WIDE = [
+    *("node[12]>slot>core[4]", "node[20]>slot>(core,gpu)", "node[5]>slot>(core,memory[12])"),
+    *("slot[8]>node", "slot[30]>core[2]", "slot[24-40]>(core,memory[3])", "node[2]>slot>core[5]"),
+]
+PARTICULAR = ["node[9]>socket>slot>core[2]", "node>slot:a>core[6],node[3]>slot:b>(core,gpu)"]
+
+
+class Story:
+    """One calendar that lives on, on 24 nodes."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        nodes = copies(machine(6, 2, sockets=2, memory=16), 24)
+        self.scene = Scene(nodes, rng.choice(["pack", "pack", "high"]))
+        self.calendar = Calendar(self.scene.matcher, self.scene.state)
+        self.durations = [10, 20, 35, 50, 90] + [inf] * (seed % 3)
+        self.kinds = WIDE + PARTICULAR * (seed % 2)
+        self.running, self.ids, self.now = {}, count(), 0
+        self.waiting = [self.wish(self.kinds) for _ in range(rng.choice([1, 1, 4]))]
+
+    def wish(self, kinds):
+        return request(self.rng.choice(kinds)), self.rng.choice(self.durations)
+
+    def anew(self):
+        state = self.scene.state.copy()
+        calendar = Calendar(self.scene.matcher, state)
+        for job, (allocation, end) in self.running.items():
+            calendar.add(job, allocation, end)
+        return calendar
+
+    def plan(self, calendar, budget=inf):
+        plan = []
+        for asked, duration in self.waiting:
+            job, made = next(self.ids), None
+            while made is None:
+                made = calendar.reserve_within(budget, job, asked, self.now, duration)
+            plan.append(made)
+        return plan
+
+    def start(self, allocation, duration):
+        self.scene.state.take(allocation)
+        self.running[job := next(self.ids)] = allocation, self.now + duration
+        self.calendar.add(job, *self.running[job])
+
+    def move_on(self):
+        rng, state = self.rng, self.scene.state
+        self.now += rng.choice([0, 0, 1])
+        for job in rng.sample(list(self.running), min(rng.randint(1, 3), len(self.running))):
+            state.release(self.running.pop(job)[0])
+            self.calendar.remove(job)
+        if (chance := rng.random()) < 0.1:
+            state.set_available(rng.randrange(24), rng.random() < 0.5)
+        elif chance < 0.2:
+            state.withdraw(rng.randrange(24), cores=1)
+        elif chance < 0.35:
+            self.waiting = [*self.waiting[1:], self.wish(self.kinds)]
+        self.calendar.clear()
+
+
+def spelt_out(plan):
+    return [(each.start, each.allocation) for each in plan]
+
+
+def compare_with_a_new_calendar(seed):
+    story = Story(seed)
+    for _ in range(55):
+        asked, duration = story.wish(SMALL)
+        if allocation := story.calendar.match(asked, 0, duration):
+            story.start(allocation, duration)
+    for _ in range(8):
+        story.move_on()
+        fresh, plan = story.anew(), story.plan(story.calendar, budget=1)
+        assert spelt_out(plan) == spelt_out(story.plan(fresh))
+        for _ in range(4):
+            asked, duration = story.wish(SMALL)
+            if story.rng.random() < 0.3:
+                story.calendar.free_until(inf)
+            allocation = story.calendar.match(asked, story.now, duration)
+            assert allocation == fresh.match(asked, story.now, duration)
+            if allocation:
+                story.start(allocation, duration)
+                if not story.calendar.is_settled:
+                    break
+                assert spelt_out(plan) == spelt_out(story.plan(fresh := story.anew()))
+
+
+def test_a_calendar_that_lives_on_answers_as_a_new_one_does():
+    for_each_seed(range(12), compare_with_a_new_calendar)
+
+
+def test_a_job_finds_the_one_node_that_a_reservation_leaves_it():
+    bench = Bench(copies(machine(2), 100))
+    bench.submit("node[100]>slot>core", 100)
+    bench.submit("node[99]>slot>core[2]", 100)
+
+    assert [grant.rank for grant in bench.submit("slot>core", 500).allocation.grants] == [99]
+    assert bench.submit("slot>core", 500).state == "SCHED"
+
+
+@pytest.mark.parametrize("limit", [0, 100])
+@pytest.mark.parametrize("small_limit", [0, 5, 500])
+def test_small_jobs_behind_a_wide_one_cost_only_their_own_nodes(limit, small_limit, monkeypatch):
+    bench = Bench(copies(machine(4), 200))
+    bench.submit_all(*(bench.job("slot>core[3]", limit and limit + n) for n in range(200)))
+    bench.submit("node[150]>slot>core[4]", 10)
+    running = [bench.submit("slot>core", small_limit) for _ in range(20)]
+    calendar, shown, walk = bench.scheduler._state.reservations.calendar, [], unreserved.ascending
+    monkeypatch.setattr(unreserved, "ascending", lambda n: shown.append(n.bit_count()) or walk(n))
+    before = calendar.effort
+
+    for job in running[:10]:
+        bench.finish(job)
+        assert bench.submit("slot>core", small_limit).state == "RUN"
+
+    assert calendar.effort - before < 100 and sum(shown) < 100
+
+
+def test_passes_prepare_a_first_reservation_that_is_too_dear_for_a_reader(monkeypatch):
+    monkeypatch.setattr(queue_state, "_MOST_AT_ONCE", 10)
+    bench = Bench(copies(machine(1), 100))
+    bench.submit_all(*(bench.job("slot>core", 1 + number) for number in range(100)))
+    bench.handle(JobsSubmitted([wide := bench.job("slot[50]>node", 10)]))
+    list(bench.scheduler.schedule(0, budget=20))
+    assert (bench.why(wide)["estimated_start"], bench.core.next_tick()) == (None, 0)
+
+    bench.handle(ClockTicked(0))
+
+    assert (bench.why(wide)["estimated_start"], bench.core.next_tick()) == (50, None)
