@@ -28,7 +28,7 @@ QUERIES = {
     "filters that each pass half, and together none": "/v1/jobs?tag=odd&name=even",
     "a state that no job has": "/v1/jobs?state=failed,run",
     "usage": "/v1/usage",
-    "the timeline": "/ui/timeline",
+    "the timeline": "/ui/timeline?seconds=3600",
 }
 
 

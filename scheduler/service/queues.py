@@ -54,7 +54,7 @@ class QueueService:
         entries: list[views.UsageTotalView] = [
             {
                 "name": name,
-                "jobs": len(total.jobs),
+                "jobs": total.jobs,
                 "core_hours": total.core_seconds / 3600,
                 "gpu_hours": total.gpu_seconds / 3600,
             }

@@ -157,16 +157,19 @@ class SelectionService:
         scope = asked._replace(user=asked.user or caller.user.name, instance=owner)
         if scope.tag is None:
             return scope
-        async for jobs, _ in self._slices(scope):
+        async for jobs, _ in self._slices(scope, size=1):  # Mostly the first will do.
             if jobs:
                 return scope
         whose = "" if scope.user == EVERYONE else f" of {scope.user}"
         raise NotFoundError(f"no job{whose} in this instance has the tag {quote(scope.tag)}")
 
     async def _slices(
-        self, scope: Selection, after: int = 0, up_to: int = _NO_JOB
+        self, scope: Selection, after: int = 0, up_to: int = _NO_JOB, size: int = SLICE
     ) -> AsyncIterator[tuple[list[JobStatus], list[str]]]:
-        """Yield jobs, and the ids among them that name none. The bounds apply only to a tag."""
+        """Yield jobs, and the ids among them that name none. The rest applies only to a tag.
+
+        `size` is that of the first slice.
+        """
         ids, user, instance = list(scope.ids), scope.user, scope.instance
         for first in range(0, len(ids), SLICE):
             async with self._subscriptions.throttle.slice():
@@ -176,12 +179,13 @@ class SelectionService:
             yield jobs, [scope.ids[id] for id in asked if id not in found]
         while scope.tag is not None:
             async with self._subscriptions.throttle.slice():
-                jobs = self._reader.statuses_of_tag(scope.tag, after, SLICE)
+                jobs = self._reader.statuses_of_tag(scope.tag, after, size)
                 meant = [job for job in jobs if job.parent == instance and job.id <= up_to]
                 meant = meant if user == EVERYONE else [job for job in meant if job.user == user]
             yield meant, []
-            if len(jobs) < SLICE or (after := jobs[-1].id) >= up_to:
+            if len(jobs) < size or (after := jobs[-1].id) >= up_to:
                 return
+            size = SLICE
 
     async def _views(
         self,

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import orjson
@@ -88,9 +88,12 @@ _DEFAULTS: dict[str, object] = {
     "shared_files": [],
 }
 
+# Each column costs a tenth of a row's time, so those that few jobs have come as one.
 STATUS_COLUMNS = """
     user, submissions.parent, state, CASE state WHEN 'INACTIVE' THEN result END,
-    CASE state WHEN 'INACTIVE' THEN status END, jobspec, notes, unheld_urgency, unconfirmed
+    CASE state WHEN 'INACTIVE' THEN status END, jobspec,
+    CASE WHEN coalesce(notes, unheld_urgency, unconfirmed) IS NOT NULL
+    THEN json_array(json(CAST(notes AS TEXT)), unheld_urgency, unconfirmed) END
 """
 ATTRIBUTE_COLUMNS = "user, name, submissions.parent, queue, terms"
 # The placement of a job on many nodes is large, so it is read by itself.
@@ -116,7 +119,7 @@ _UNKNOWN_USAGE = UsageView(
 )
 
 
-class JobRecord(NamedTuple):
+class JobRecord(msgspec.Struct, frozen=True):
     """A job as of the last commit, with its present allocation if it has one."""
 
     id: int
@@ -146,9 +149,21 @@ class JobStatus(msgspec.Struct, gc=False):
     result: ResultName | None
     status: int | None  # as `wait` gives it
     jobspec_id: int
-    notes: bytes | None  # the warnings that it has had since its submission, as JSON
-    unheld_urgency: int | None
-    unconfirmed: int | None
+    rarities: str | None
+    more: int = 0  # how many of the following jobs it stands for, until the reader has parted them
+
+    @property
+    def notes(self) -> list[str]:
+        """The warnings that it has had since its submission."""
+        return (self.rarities and orjson.loads(self.rarities)[0]) or []
+
+    @property
+    def unheld_urgency(self) -> int | None:
+        return orjson.loads(self.rarities)[1] if self.rarities else None
+
+    @property
+    def unconfirmed(self) -> int | None:
+        return orjson.loads(self.rarities)[2] if self.rarities else None
 
 
 @lru_cache(maxsize=1024)

@@ -10,9 +10,11 @@ was deleted ahead of a cursor shows as a hole in the numbering of the steps.
 import re
 import zlib
 from collections.abc import Callable, Iterator, Set
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec import Struct
 
 from skerry.jobspec import idset
 from skerry.jobspec.errors import FormatError, quote
@@ -53,7 +55,7 @@ class Cursor(NamedTuple):
         return b"%x-%x-%x-%x-%x" % self
 
 
-class LoggedJob(NamedTuple):
+class LoggedJob(Struct, frozen=True):
     """The job that a line belongs to."""
 
     id: int
@@ -88,12 +90,12 @@ class Page(NamedTuple):
     is_last: bool  # for now
 
 
-class _Submitted(NamedTuple):
+class _Submitted(Struct, frozen=True):
     job: LoggedJob
     first_lines: tuple[float, int, int, int, bytes | None]  # `SUBMIT_COLUMNS`
 
 
-class _Stepped(NamedTuple):
+class _Stepped(Struct, frozen=True):
     job: LoggedJob
     step: steps.Step
     row: tuple[Any, ...]  # of `_STEPPING`
@@ -186,7 +188,8 @@ class Feed:
 
 
 def _read_step(before: Cursor, stepped: _Stepped, wanted: Wanted, sink: Sink) -> Cursor:
-    (store, last, job_lines, seq, read), (job, step, row) = before, stepped
+    store, last, job_lines, seq, read = before
+    job, step, row = stepped.job, stepped.step, stepped.row
     if wanted.accepts(job):
         entries = steps.entries_of(step.lines)
         for entry, lines in _unread(entries, read if step.seq == seq else 0, wanted.names):
@@ -197,6 +200,7 @@ def _read_step(before: Cursor, stepped: _Stepped, wanted: Wanted, sink: Sink) ->
     return Cursor(store, last, job_lines, step.seq, 0)
 
 
+@lru_cache(maxsize=64)
 def _logged(user: str, parent: int, name: str, tags: str | None) -> tuple[str, int, str, list[str]]:
     return user, parent, name, orjson.loads(tags) if tags else []
 
@@ -220,11 +224,15 @@ def _in_order(
     """Merge them by time. Whatever the clocks said, a job is submitted before its steps."""
     submitted = next(submissions, None)
     for stepped in stepping:
-        at = orjson.loads(stepped.step.lines.partition(b"\n")[0])["timestamp"] if submitted else 0
-        while submitted and (submitted.job.id <= stepped.job.id or submitted.first_lines[0] <= at):
+        while submitted and (submitted.job.id <= stepped.job.id or _is_older(submitted, stepped)):
             yield submitted
             submitted = next(submissions, None)
         yield stepped
     if submitted:
         yield submitted
         yield from submissions
+
+
+def _is_older(submitted: _Submitted, stepped: _Stepped) -> bool:
+    entry: LogEntry = orjson.loads(stepped.step.lines.partition(b"\n")[0])
+    return submitted.first_lines[0] <= entry["timestamp"]

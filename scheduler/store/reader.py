@@ -3,11 +3,12 @@
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
 import orjson
+from msgspec.structs import astuple, replace
 
 from skerry.jobspec import idset, jobid
 from skerry.scheduler.host.time_slice import TimeSlice
@@ -39,9 +40,10 @@ _STEPS_AT_ONCE = 200  # of one event log; a few milliseconds if each is in anoth
 _UNCONFIRMED = f"{IS_ACTIVE} AND unconfirmed IS NOT NULL"
 _RECORD_JOINS = f"CROSS JOIN jobspecs ON jobspecs.id = jobs.jobspec {WITH_GRANT}"
 _ONE_JOB = f"SELECT {codec.JOB_COLUMNS} FROM jobs {WITH_SHARED} {_RECORD_JOINS} WHERE {IS_THE_JOB}"
-_STATUSES = f"SELECT {LAST}, {FIRST}, {STATUS_COLUMNS} FROM {IN_SPANS} {WITH_SHARED}"
+_MORE = f"CASE WHEN more THEN {LAST} - {FIRST} ELSE 0 END"
+_STATUSES = f"SELECT {FIRST}, {STATUS_COLUMNS}, {_MORE} FROM {IN_SPANS} {WITH_SHARED}"
 _STATUSES_OF_TAG = f"""
-    SELECT jobs.id + more, jobs.id, {STATUS_COLUMNS} FROM tags
+    SELECT jobs.id, {STATUS_COLUMNS}, more FROM tags
     CROSS JOIN submissions ON submissions.id = submission
     CROSS JOIN jobs ON jobs.id BETWEEN max(submission, {run_of(":after")}) AND last
     WHERE tag = :tag AND jobs.id + more > :after
@@ -96,7 +98,7 @@ class Reader:
                 first, last = row[:2]
                 yield (job := self._record(last, row[2:]))
                 for id in range(last - 1, first - 1, -1):
-                    yield job._replace(id=id, public=job.public | {"id": jobid.encode(id)})
+                    yield replace(job, id=id, public=job.public | {"id": jobid.encode(id)})
             yield None
 
     def _record(self, job: int, row: Sequence[Any]) -> JobRecord:
@@ -108,9 +110,12 @@ class Reader:
     def statuses(self, ids: Iterable[int]) -> list[JobStatus]:
         """Return how these jobs stand, in the order given, without those that are not stored."""
         asked = [id for id in ids if id <= LARGEST_ID]
-        spans = as_spans(idset.runs(sorted(set(asked))))
-        found = {job.id: job for job in self._statuses(_STATUSES, {"spans": spans}, 0, len(asked))}
-        return [found[id] for id in asked if id in found]
+        ordered = sorted(set(asked))
+        found = self._statuses(_STATUSES, {"spans": as_spans(idset.runs(ordered))}, 0, len(asked))
+        if ordered == asked:
+            return found
+        by_id = {job.id: job for job in found}
+        return [by_id[id] for id in asked if id in by_id]
 
     def statuses_of_tag(self, tag: str, after: int, limit: int) -> list[JobStatus]:
         """Return how the jobs with this tag stand, oldest first, from beyond the job `after`."""
@@ -125,9 +130,9 @@ class Reader:
         )
         at_submission = {id: orjson.loads(summary)["warnings"] for id, summary in rows}
         return {
-            job.id: at_submission.get(job.jobspec_id, []) + orjson.loads(job.notes or "[]")
+            job.id: at_submission.get(job.jobspec_id, []) + job.notes
             for job in jobs
-            if job.notes or job.jobspec_id in at_submission
+            if (job.rarities and job.notes) or job.jobspec_id in at_submission
         }
 
     def ended_since(self, seq: int) -> set[int]:
@@ -311,16 +316,17 @@ class Reader:
     def _statuses(
         self, sql: str, values: dict[str, str | int], after: int, most: int
     ) -> list[JobStatus]:
-        """Return a status for each job of the rows, which begin with their last and first job."""
+        """Return a status for each job beyond `after` that the rows stand for."""
         found: list[JobStatus] = []
         with closing(self.db.execute(sql, values)) as rows:
             rows.row_factory = None
-            for row in rows:
-                if row[0] == row[1]:
-                    found.append(JobStatus(*row[1:]))
+            for job in starmap(JobStatus, rows):
+                if job.more:
+                    ids = range(max(job.id, after + 1), job.id + job.more + 1)[: most - len(found)]
+                    same = astuple(job)[1:-1]
+                    found += [JobStatus(id, *same) for id in ids]
                 else:
-                    ids, same = range(max(row[1], after + 1), row[0] + 1), row[2:]
-                    found += [JobStatus(id, *same) for id in ids[: most - len(found)]]
+                    found.append(job)
                 if len(found) == most:
                     break
         return found

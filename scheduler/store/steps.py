@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 import orjson
+from msgspec import Struct
 
 from skerry.scheduler.model.eventlog import LogEntry, as_lines
 from skerry.scheduler.store.rows import as_json
@@ -19,7 +20,9 @@ _STEPS_A_ROW = 100
 _SEPARATOR = b"\x1e"  # JSON cannot hold it.
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True, gc=False):
+    """A step, with its number."""
+
     seq: int
     job: int
     lines: bytes
@@ -56,7 +59,7 @@ def after(db: sqlite3.Connection, seq: int, enough: int) -> list[Step]:
     found: list[Step] = []
     with closing(db.execute("SELECT * FROM events WHERE seq > ? ORDER BY seq", (seq,))) as rows:
         for row in rows:
-            each = map(Step._make, zip(*_decode(*row), strict=True))
+            each = map(Step, *_decode(*row))
             found += [step for step in each if step.job and step.seq > seq]
             if len(found) >= enough:
                 break

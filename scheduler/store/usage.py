@@ -5,7 +5,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from skerry.scheduler.model.views.queues import UsageKey
 from skerry.scheduler.store.grants import decode_placement
 from skerry.scheduler.store.rows import STANDING, WITH_GRANT, WITH_SHARED
 
-_PAGE = 2000  # rows
+_PAGE = 1000  # rows
 
 _COLUMNS = "jobs.id, user, queue, parent, cores, gpus"
 _LAST = f"jobs {WITH_SHARED} CROSS JOIN grants ON grants.id = jobs.grant"
@@ -25,17 +25,17 @@ _EARLIER = f"""
 """
 # Each goes through its rows in the order of an index, from a given place in it on.
 _RUNNING = f"""
-    SELECT {_COLUMNS}, t_run, NULL AS t_end FROM {_LAST}
+    SELECT {_COLUMNS}, attempt > 1, t_run, NULL FROM {_LAST}
     WHERE {STANDING} = ? AND jobs.id > ? ORDER BY jobs.id LIMIT {_PAGE}
 """
 # Those that never ran are read too, since a page of runs might have to pass a million of them.
 _LAST_ATTEMPTS = f"""
-    SELECT {_COLUMNS}, t_run, t_inactive AS t_end FROM jobs {WITH_SHARED} {WITH_GRANT}
+    SELECT {_COLUMNS}, attempt > 1, t_run, t_inactive FROM jobs {WITH_SHARED} {WITH_GRANT}
     WHERE t_inactive IS NOT NULL AND (t_inactive, jobs.id) > (?, ?)
     ORDER BY t_inactive, jobs.id LIMIT {_PAGE}
 """
 _EARLIER_ATTEMPTS = f"""
-    SELECT {_COLUMNS}, attempts.t_run, t_end FROM {_EARLIER}
+    SELECT {_COLUMNS}, 1, attempts.t_run, t_end FROM {_EARLIER}
     WHERE (t_end, attempts.job) > (?, ?) ORDER BY t_end, attempts.job LIMIT {_PAGE}
 """
 
@@ -67,7 +67,7 @@ class UsageQuery(NamedTuple):
 class Total:
     """What the jobs of one user, or of one queue, have held."""
 
-    jobs: set[int] = field(default_factory=set)
+    jobs: int = 0
     core_seconds: float = 0.0
     gpu_seconds: float = 0.0
 
@@ -76,21 +76,22 @@ async def add_up(db: sqlite3.Connection, query: UsageQuery) -> dict[str | None, 
     """Return the totals by user or by queue. Other requests are answered meanwhile."""
     totals: defaultdict[str | None, Total] = defaultdict(Total)
     counted = set()  # what runs now, and may have ended by the time that the later pages are read
-    time_slice = TimeSlice()
+    retried, time_slice = set[int](), TimeSlice()
     for page in _pages(db, query.since):
-        for row in page:
-            if row["cores"] is None:
+        for job, user, queue, parent, cores, gpus, is_retried, t_run, t_end in page:
+            if cores is None or parent != query.parent or query.user not in (None, user):
                 continue
-            seconds = min(row["t_end"] or query.until, query.until) - max(row["t_run"], query.since)
-            is_wanted = row["parent"] == query.parent and query.user in (None, row["user"])
-            if seconds <= 0 or not is_wanted or (row["id"], row["t_run"]) in counted:
+            seconds = min(t_end or query.until, query.until) - max(t_run, query.since)
+            if seconds <= 0 or (job, t_run) in counted:
                 continue
-            if row["t_end"] is None:
-                counted.add((row["id"], row["t_run"]))
-            total = totals[row[query.by]]
-            total.jobs.add(row["id"])
-            total.core_seconds += row["cores"] * seconds
-            total.gpu_seconds += row["gpus"] * seconds
+            if t_end is None:
+                counted.add((job, t_run))
+            total = totals[user if query.by == "user" else queue]
+            total.jobs += job not in retried
+            total.core_seconds += cores * seconds
+            total.gpu_seconds += gpus * seconds
+            if is_retried:
+                retried.add(job)
         if time_slice.is_over:
             await time_slice.pause()
     return totals
@@ -106,7 +107,7 @@ def _pages(db: sqlite3.Connection, since: float) -> Iterator[list[sqlite3.Row]]:
         position = since, 0
         while rows := db.execute(sql, position).fetchall():
             yield rows
-            position = rows[-1]["t_end"], rows[-1]["id"]
+            position = rows[-1][-1], rows[-1]["id"]
 
 
 def ended_since(
