@@ -99,9 +99,11 @@ class Runtime:
             registry = NodeRegistry(store.database, home.machines.cluster)
             cluster = registry.cluster()
         core = self.core = _make_core(options, cluster, registry, clock)
+        # A job that is carried over to the next allocation must be known to have run.
+        core.run_ahead.is_on = options.exec != "none" and not options.carries_over
         node = _make_own_node(options, home, store, clock, runner)
         router = Router(node, registry, core.active, options.max_output, clock)
-        job_tokens = JobTokens(store, core.active)
+        job_tokens = JobTokens(store, core.active, core.table.successions.successors)
         launcher = Launcher(router, core.table, store.jobspecs, job_tokens, f"unix:{home.socket}")
         daemon = self.daemon = Daemon(core, store, launcher, router, options.max_jobs)
         updater = ClusterUpdater(daemon, core, clock)

@@ -36,7 +36,14 @@ class Authentication:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            caller = scope["state"]["caller"] = self._admit(scope)
+            try:
+                caller = self._admit(scope)
+            except UnauthenticatedError:
+                token = _bearer(dict(scope["headers"])).decode("latin-1")
+                if not await self._access.await_start(token):
+                    raise
+                caller = self._admit(scope)
+            scope["state"]["caller"] = caller
         except SkerryError as error:
             await problems.of_error(error)(scope, receive, send)
             return
@@ -67,8 +74,7 @@ class Authentication:
     def _identify(self, peer_uid: int | None, headers: browsers.RawHeaders) -> Caller | None:
         if peer_uid is not None:
             self._access.check_peer(peer_uid)
-        scheme, _, secret = headers.get(b"authorization", b"").partition(b" ")
-        secret = secret.strip() if scheme.lower() == b"bearer" else b""
+        secret = _bearer(headers)
         if hmac.compare_digest(secret, self._owner_token):
             return self._access.owner
         token = secret.decode("latin-1")
@@ -130,6 +136,11 @@ async def _break_off(head: Message, scope: Scope, receive: Receive, send: Send) 
         scope["state"]["hang_up"]()
         while (await receive())["type"] != "http.disconnect":
             pass
+
+
+def _bearer(headers: browsers.RawHeaders) -> bytes:
+    scheme, _, secret = headers.get(b"authorization", b"").partition(b" ")
+    return secret.strip() if scheme.lower() == b"bearer" else b""
 
 
 def _changes_nothing(scope: Scope) -> bool:

@@ -3,7 +3,7 @@
 It reads no clock and does no I/O, so the daemon, the simulator and the tests drive the same code.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from math import inf
@@ -15,6 +15,7 @@ from skerry.jobspec import jobid
 from skerry.scheduler.core.agenda import Steps, Ticket
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
+from skerry.scheduler.core.run_ahead import RunAhead
 from skerry.scheduler.core.transitions import COST_OF_PART, Transitions
 from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model import events
@@ -66,6 +67,7 @@ class Core:
         self._transitions = Transitions(self.table, self.outbox)
         self._agenda = self._transitions.agenda
         self._rebooking: Rebooking | None = None
+        self.run_ahead = RunAhead(self.table, self.outbox, self._transitions, self._hear)
         if is_private:
             self.table.top.failures = {}
         if carries_over:
@@ -86,6 +88,8 @@ class Core:
         self._apply(event)
         ticket = self._agenda.work_on_new()
         if isinstance(event, events.ClockTicked):
+            self.run_ahead.review(event.at)
+            self.run_ahead.hand_over(event.at)
             self._agenda.renew()
         return ticket
 
@@ -117,6 +121,7 @@ class Core:
         elif isinstance(event, events.ClockStepped):
             self._transitions.propagate()  # The agenda holds times that cannot be moved.
             self.table.shift(event.by)
+            self.run_ahead.shift(event.by)
         else:
             assert_never(event)
 
@@ -124,6 +129,7 @@ class Core:
         """Take back what an earlier daemon left. Running jobs keep what their records name."""
         jobs = events.JobsSubmitted(stored.jobs, stored.outcomes)
         self._transitions.restore(jobs, stored.memos, now)
+        self.run_ahead.restore(stored.memos, now)
         self.scheduler.resume_use(stored.recent_use)
         for owner, failure in stored.failures:
             if instance := self.table.nested.get(owner):
@@ -158,10 +164,11 @@ class Core:
         if self._agenda:
             return 0.0
         table = self.table
-        soonest = table.top.next_work()
+        holds_up = self.run_ahead.holds_up
+        soonest = min(self.run_ahead.next_due, inf if holds_up(0) else table.top.next_work())
         for owner in list(table.dirty):
             due = table.nested[owner].next_work() if owner in table.nested else inf
-            soonest = min(soonest, due)
+            soonest = soonest if holds_up(owner) else min(soonest, due)
             if due == inf:
                 del table.dirty[owner]
         soonest = min(soonest, table.exit_alarms.next_due(), table.grace_alarms.next_due())
@@ -178,6 +185,7 @@ class Core:
         agenda.work_on_old()
         if table.dependencies.next_alarm <= now:
             return  # The jobs whose time has come may go first.
+        self.run_ahead.review(now)
         self._schedule(0, now)
         agenda.top_up()
         for owner in list(islice(table.dirty, _INSTANCES_A_TICK)):
@@ -209,11 +217,13 @@ class Core:
         if owner:
             self._transitions.current(owner)  # An instance around it may be ending.
         table, instance = self.table, self.table.instance(owner)
-        if instance is None or not instance.may_pass:
+        if instance is None or not instance.may_pass or self.run_ahead.holds_up(owner):
             return
         deadline = table.end_of(owner)
         for job, allocation in instance.scheduler.schedule(now):
             self._transitions.allocate(job, allocation, deadline, now)
+            if not self.run_ahead.note_start(job, now):
+                return
         if yielding := instance.scheduler.preempt(now, table.longest_grace):
             self._agenda.add(self._preempt(yielding, now))
             self._agenda.top_up()
@@ -285,8 +295,13 @@ class Core:
             self.outbox.record(job)
 
     def _on_part_event(self, event: events.PartEvent) -> None:
-        part, job = event.part, self._transitions.current(event.part.job)
+        self._transitions.current(event.part.job)
         self._agenda.left -= COST_OF_PART
+        if not self.run_ahead.takes(event):
+            self._hear(event)
+
+    def _hear(self, event: events.PartEvent) -> None:
+        part, job = event.part, self.active.get(event.part.job)
         # Reports are repeated after a reconnection. Freeing twice would give away another's cores.
         if job and job.attempt == part.attempt and part.rank in (job.open_ranks or ()):
             self._on_report(job, event)
@@ -296,6 +311,7 @@ class Core:
     def _on_report(self, job: Job, event: events.PartEvent) -> None:
         match event:
             case events.PartEnded():
+                self.run_ahead.note_end(job, event.at)
                 self._transitions.end_part(job, event)
             case events.PartStarted():
                 if not job.started:
@@ -311,6 +327,8 @@ class Core:
                 job.uses_mpi = True  # It is not stored, since a part repeats its latest barrier.
                 if job.status == 0:
                     self._transitions.start_exit_timeout(job, job.t_logged)
+            case events.PartBegan() | events.PartReturned():
+                pass  # It is no successor any more.
             case _:
                 assert_never(event)
 
@@ -345,7 +363,12 @@ class Core:
     def _on_node_lost(self, event: events.NodeLost) -> None:
         rank, at, name = event.rank, event.at, self.table.cluster.nodes[event.rank].name
         reason = Reason(code="node_lost", message=event.note, node=name)
-        for job in list(self.table.running_on(rank)):
+
+        def jobs() -> Iterator[Job]:
+            yield from self.run_ahead.give_up(rank, at)
+            yield from self.table.running_on(rank)
+
+        for job in jobs():
             self._transitions.current(job.id)
             if rank in (job.open_ranks or ()):
                 self._transitions.lose(job, rank, at, reason)
@@ -386,6 +409,7 @@ class Core:
 
     def _on_hardware_changed(self, event: events.HardwareChanged) -> None:
         self.node_changes += 1
+        self.run_ahead.recall_from(None)
         rebooking, self._rebooking = self._rebooking, None
         clusters = rebooking and (rebooking.before, rebooking.resources.cluster)
         if rebooking is None or clusters != (self.table.cluster, event.cluster):
@@ -400,6 +424,7 @@ class Core:
     def _follow_node(self, rank: int) -> None:
         """Tell every instance that holds some of a node that its service has changed."""
         self.node_changes += 1
+        self.run_ahead.recall_from(rank)
         for instance in self.table.nested_on(rank):
             instance.follow(rank)
             self.table.dirty[instance.owner.id] = None

@@ -7,18 +7,12 @@ from math import inf
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.instance import Instance, NestedInstance
+from skerry.scheduler.core.successions import Successions
 from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Start
-from skerry.scheduler.model.job import (
-    NO_MEMO,
-    USUAL_GRACE,
-    Job,
-    JobSnapshot,
-    JobState,
-    Memo,
-)
+from skerry.scheduler.model.job import NO_MEMO, USUAL_GRACE, Job, JobSnapshot, JobState, Memo
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.submission import InstanceGoneError
 from skerry.scheduler.queue.backfill import BackfillScheduler
@@ -74,6 +68,7 @@ class JobTable:
         self.nested: dict[int, NestedInstance] = {}  # by owner, each after the one that it is in
         self.dirty: dict[int, None] = {}  # the owners of the instances that may need a pass
         self.dependencies = Dependencies(self.active)
+        self.successions = Successions()
         self.exit_alarms = Alarms()  # for exit timeouts
         self.grace_alarms = Alarms()  # for jobs whose long grace makes them stop before the others
         self._ends_at, self._length = ends_at, length
@@ -167,7 +162,9 @@ class JobTable:
             return Memo(demands=view.demands_of(job.id))
         is_closed = job.attributes.nested and self.nested[job.id].is_closed
         end, is_yielding = view.end_of(job.id), view.is_yielding(job.id)
-        return Memo(end, job.exit_due, job.culprit, is_yielding, is_closed)
+        succession = self.successions.of.get(job.id)
+        successors = succession.handovers() if succession else ()
+        return Memo(end, job.exit_due, job.culprit, is_yielding, is_closed, None, successors)
 
     def recall(self, job: Job, memo: Memo) -> None:
         """Put back what `memo_of` gave, after a restart."""

@@ -6,6 +6,7 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.model.commands import (
     Action,
     Command,
+    HandOver,
     Record,
     RecordAllocation,
     RecordAttempt,
@@ -87,6 +88,12 @@ class Outbox:
 
     def drop_actions(self) -> None:
         self._queued[:] = [queued for queued in self._queued if not isinstance(queued, Action)]
+
+    def drop_handovers(self) -> list[int]:
+        """Forget that jobs are to be handed over, and return them."""
+        jobs = [queued.start.job.id for queued in self._queued if isinstance(queued, HandOver)]
+        self._queued[:] = [queued for queued in self._queued if not isinstance(queued, HandOver)]
+        return jobs
 
     def drop(self, jobs: Container[int]) -> None:
         """Forget what was decided about new jobs."""

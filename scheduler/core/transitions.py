@@ -29,6 +29,8 @@ from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.commands import (
     Dismiss,
     ForgetFailures,
+    NoteStart,
+    RecordAllocation,
     RecordAttempt,
     RecordChange,
     RecordFailure,
@@ -196,6 +198,7 @@ class Transitions:
         if not job.dependencies:
             table.scheduler_of(job).enqueue(job)
             return
+        table.successions.has_new_rivals = True
         take_step(job, "dependency-add", job.t_submit)  # The store has these lines from the outset.
         awaited = table.dependencies.open(job)
         for dependency in awaited[:_LOOKED_UP_AT_ONCE]:
@@ -268,6 +271,11 @@ class Transitions:
 
     def change(self, job: Job, event: JobChanged) -> None:
         """Give a waiting job another time limit or urgency."""
+        successions = self._table.successions
+        if job.id in successions.successors:
+            successions.put_off_change(job, event)
+            return
+        successions.has_new_rivals |= job.state is DEPEND
         scheduler, before = self._table.scheduler_of(job), (job.urgency, job.duration)
         if job.state is SCHED:
             scheduler.dequeue(job)
@@ -289,14 +297,27 @@ class Transitions:
 
     def allocate(self, job: Job, allocation: Allocation, deadline: float, now: float) -> None:
         """Begin an attempt, on resources that the scheduler has booked."""
+        self._begin_attempt(job, allocation, deadline, now)
+        job.open_ranks = {grant.rank for grant in self._table.top_allocation(job).grants}
+        self._outbox.start(job)
+        self.agenda.left -= COST_OF_PART * len(job.open_ranks)
+
+    def succeed(self, job: Job, allocation: Allocation, rank: int, at: float) -> None:
+        """Begin the attempt of a successor, which that node has launched on a grant just freed."""
+        table = self._table
+        self._begin_attempt(job, allocation, table.end_of(job.attributes.parent), at)
+        job.open_ranks = {rank}
+        table.scheduler_of(job).occupy(job)
+        snapshot = job.snapshot()  # By the commit it may have ended.
+        self._outbox.add(RecordAllocation(snapshot, allocation, table.cluster_of(job)))
+        self._outbox.add(NoteStart(snapshot, table.cluster))
+
+    def _begin_attempt(self, job: Job, allocation: Allocation, deadline: float, now: float) -> None:
         self._log(job, now, "alloc")
         job.attempt += 1
         job.allocation, job.deadline, job.t_run = allocation, deadline, job.t_logged
-        job.open_ranks = {grant.rank for grant in self._table.top_allocation(job).grants}
         job.reason = job.culprit = job.exit_due = None
         job.is_restored = False
-        self._outbox.start(job)
-        self.agenda.left -= COST_OF_PART * len(job.open_ranks)
         self._table.note_allocation(job, now)
         self._outbox.users.add(job.attributes.user)
         for owner in self._table.owners_above(job) if job.attributes.grace else ():
@@ -362,6 +383,9 @@ class Transitions:
     def abort(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
         """Stop the job, and a group that shares its fate. `uid` is who asked for that."""
         if job.state in (CLEANUP, INACTIVE):
+            return
+        if job.id in self._table.successions.successors:  # Only its node knows if it has begun.
+            self._outbox.record(self._table.successions.put_off_stop(job, at, reason, uid))
             return
         self._stop(job, at, reason, uid)
         if _is_tied(job) and reason["code"] != "interrupted":

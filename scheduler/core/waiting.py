@@ -3,6 +3,7 @@
 from skerry.jobspec import jobid
 from skerry.scheduler.core.instance import NestedInstance
 from skerry.scheduler.core.job_table import JobTable
+from skerry.scheduler.core.successions import Successor
 from skerry.scheduler.model.job import Job, JobState
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.why import rules, words
@@ -22,6 +23,8 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
     """Return the reason of a job that has no allocation."""
     if job.id in table.arriving:
         return _ARRIVING
+    if successor := table.successions.successors.get(job.id):
+        return _why_on_its_node(successor, table)
     if job.state is JobState.DEPEND:
         dependencies = table.dependencies
         reason = rules.dependent(dependencies.unmet[job.id], dependencies.oldest_namesake(job), now)
@@ -33,6 +36,18 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
     if instance and not instance.is_closed:
         reason = instance.explainer.why_waiting(job, now, may_pass=instance.may_pass)
     return rules.with_last_attempt(reason, job)
+
+
+def _why_on_its_node(successor: Successor, table: JobTable) -> Reason:
+    succession = successor.succession
+    node, holder = table.cluster.nodes[succession.rank].name, jobid.encode(succession.holder.id)
+    message = f"it waits on {node} for the resources of {holder}, and of any short jobs in between"
+    if succession.is_overdue:
+        fate = "it ends" if successor.stop else "it goes on"
+        message = f"it was sent ahead to {node}, which does not answer; {fate} once the node "
+        message += "has said whether it has begun there, or is lost"
+    reason = Reason(code="sent_ahead", message=message, node=node, held_by=[holder])
+    return reason | {"estimated_start": None}
 
 
 def why_still_running(instance: NestedInstance, table: JobTable, now: float) -> Reason:

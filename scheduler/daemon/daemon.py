@@ -31,11 +31,15 @@ from skerry.scheduler.model.commands import (
     Dismiss,
     Fact,
     Forget,
+    HandOver,
+    NoteStart,
+    Recall,
     Record,
     RecordAttempt,
     RecordUse,
     Start,
     Stop,
+    SuccessorAction,
 )
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Outcome
@@ -43,7 +47,7 @@ from skerry.scheduler.model.submission import QueueFullError, Submission
 from skerry.scheduler.store.store import Mode, Store
 
 _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and tries of a commit
-# Nothing waits for a start to be on disk, so it may wait this long to share another's commit.
+# A report that frees nothing, such as a start, may wait this long to share another's commit.
 _START_SECONDS = 0.01
 _GATHERING_SECONDS = 0.005  # the longest that a commit waits for more submissions
 _IDLE_SECONDS = 25e-6  # An iteration of the event loop that is shorter has served no request.
@@ -142,6 +146,7 @@ class Daemon:
             while ids[-1] in table.arriving:
                 self._waiters.append((committed := self._loop.create_future(), None))
                 await committed
+            await self._until_recalled()
         return ids
 
     def post(self, event: events.Event) -> None:
@@ -154,6 +159,13 @@ class Daemon:
         self._events.append((event, committed := self._loop.create_future()))
         self._turn_soon()
         await committed
+        await self._until_recalled()
+
+    async def _until_recalled(self) -> None:
+        """Return once no successor can begin that a request has had recalled."""
+        if (recalls := self._core.run_ahead.recalls).open:
+            self._waiters.append((answered := self._loop.create_future(), recalls))
+            await answered
 
     async def wait(self, job: int, seconds: float) -> None:
         """Return when the job is inactive, the time is up, or waiters are released."""
@@ -180,7 +192,7 @@ class Daemon:
 
     def _on_report(self, report: events.Event) -> None:
         self._events.append((report, None))
-        if not isinstance(report, events.PartStarted):
+        if not self._core.run_ahead.can_wait(report):
             self._turn_soon()
         elif not (self._starts_timer or self._turn_is_due):
             self._starts_timer = self._loop.call_later(_START_SECONDS, self._turn_for_starts)
@@ -251,12 +263,13 @@ class Daemon:
                 self._commit(commands, has_new_jobs=bool(new))
         except StoreError as error:
             self.counters.failed_commits += 1
+            core.run_ahead.take_back_unsent()
             if new:  # They are refused. Without them there may be room for the rest.
                 core.retract(new)
                 submissions.answer(error)
                 return 0
             self._health.note_commit(error)
-            self._stop_canceled_jobs(commands)
+            self._stop_canceled_jobs(core.outbox.commands())
             unstored = "the daemon acts on this, but forgets it if it stops before that is mended"
             waiters, self._waiters = self._waiters, []
             resolve((waiter for waiter, _ in waiters), StoreError(f"{error}; {unstored}"))
@@ -298,6 +311,8 @@ class Daemon:
                 self.counters.passes.add(perf_counter() - began)
         else:
             core.catch_up()
+            core.run_ahead.recall_from(None)
+            core.run_ahead.review(now)
         return new
 
     def _hand_over_events(self, now: float) -> None:
@@ -363,7 +378,9 @@ class Daemon:
         """Stop them with no commit, which they may be preventing. It does no harm twice."""
         for command in commands:
             job = self._core.active.get(command.part.job) if isinstance(command, Stop) else None
-            if job and job.reason and job.reason["code"] == "cancel":
+            if isinstance(command, Recall) or (
+                job and job.reason and job.reason["code"] == "cancel"
+            ):
                 self._perform(command)
 
     def _act(self, new: Sequence[Job], commands: Sequence[Command]) -> None:
@@ -388,6 +405,8 @@ class Daemon:
         elif isinstance(command, Start):
             self._launcher.launch(command)
             self.counters.count_start(command.job)
+        elif isinstance(command, SuccessorAction):
+            self._perform_for_successor(command)
         elif isinstance(command, Forget):
             self._router.forget(command.part)
         elif isinstance(command, RecordUse):
@@ -401,6 +420,14 @@ class Daemon:
             self.counters.requeued += 1
         elif not isinstance(command, Fact):  # The other facts need only be stored.
             assert_never(command)
+
+    def _perform_for_successor(self, command: SuccessorAction) -> None:
+        if isinstance(command, HandOver):
+            self._launcher.hand_over(command)
+        elif isinstance(command, NoteStart):
+            self.counters.count_start(command.job)
+        else:
+            self._router.recall(command.part)
 
 
 def _closed(trouble: str) -> StoreError:

@@ -13,7 +13,7 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Node
-from skerry.scheduler.model.commands import Command, Record, RecordAttempt, Start
+from skerry.scheduler.model.commands import Command, NoteStart, Record, RecordAttempt, Start
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState, exit_code
 
 log = logging.getLogger("skerry.scheduler.daemon.chronicle")  # Users filter their logs by it.
@@ -84,7 +84,7 @@ def log_commit(new: Sequence[Job], commands: Iterable[Command], table: JobTable)
             if requeued := table.active.get(command.job):  # Else it has ended in the same commit.
                 fields = {"attempt": command.attempt, "reason": command.reason["code"]}
                 log.info("a job is queued again", extra=_about(requeued, "job_requeued") | fields)
-        elif is_verbose and isinstance(command, Start):
+        elif is_verbose and isinstance(command, Start | NoteStart):
             nodes, ranks = command.cluster.nodes, sorted(command.job.open_ranks)
             names = hostlist.encode(nodes[rank].name for rank in ranks)
             start = {"node": names, "attempt": command.job.attempt}

@@ -14,7 +14,7 @@ from skerry.scheduler.daemon.output_files import ReasonLines, SharedFiles
 from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model import events
-from skerry.scheduler.model.commands import RecordAttempt, Start
+from skerry.scheduler.model.commands import HandOver, RecordAttempt, Start
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState
 from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Host, Launch, Notice
 from skerry.scheduler.node.launch.output import STREAMS
@@ -54,6 +54,8 @@ class Launcher:
         hostfiles = await self._router.reread_hostfiles(unstarted)
         for job, start in starts:
             self._adopt(job, start, launches.get(job), hostfiles.get(job.id))
+        for successor in self._table.successions.successors.values():
+            self._router.reclaim(successor.part)
         self._router.adopted()
 
     async def close(self) -> None:
@@ -72,6 +74,10 @@ class Launcher:
             self._router.launch(launch, partial(self._prepare_files, job, launch))
         else:
             self._router.launch(launch)
+
+    def hand_over(self, command: HandOver) -> None:
+        self._follow_files(launch := self._launch_of(command.start))
+        self._router.hand_over(launch, command.after)
 
     def dismiss(self, part: events.PartKey, words: str) -> None:
         """Let the part of an instance's script end, with those words for its output."""
@@ -121,6 +127,8 @@ class Launcher:
                 return
             if (job := self._table.active.get(report.part.job)) and not job.uses_mpi:
                 self._post(report)
+        elif isinstance(report, events.PartReturned):
+            self._redirected.pop(report.part.job, None)
         for event in self._barriers.on_report(report):
             self._post(event)
 

@@ -190,6 +190,7 @@ class Start(Message):
 
     part: PartKey
     launch: Raw  # see `pack_launch`
+    after: PartKey | None = None  # its predecessor, if it is a successor
 
 
 class Adopt(Message):
@@ -199,6 +200,7 @@ class Adopt(Message):
     launch: Raw  # null, unless the part may be started if it certainly never was
     offsets: Annotated[Sequence[Count], Meta(min_length=2, max_length=2)]  # of the hub's output
     gpus: HeldGpus | None
+    is_successor: bool = False  # of which the hub has heard nothing
 
 
 class Adopted(Message):
@@ -246,6 +248,13 @@ class Warn(Order):
 
     def apply(self, node: NodeRuntime) -> None:
         node.runner.warn(self.part, self.signal)
+
+
+class Recall(Order):
+    """Has a successor returned, unless it has begun."""
+
+    def apply(self, node: NodeRuntime) -> None:
+        node.runner.recall(self.part)
 
 
 class PassBarrier(Order):
@@ -397,7 +406,7 @@ class Reported(Message):
             report = replace(report, note=report.note[:_LONGEST_TEXT])
         if isinstance(report, events.PartEnded) and report.notes:
             report = replace(report, notes=_shortened(report.notes))
-        if isinstance(report, events.PartNoted | events.PartAtBarrier):
+        if isinstance(report, events.PartNoted | events.PartAtBarrier | events.PartReturned):
             return report
         return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
 
@@ -467,7 +476,7 @@ class Close(Message):
 
 
 Relayed = Data | Taken | Close
-AnyOrder = Stop | Warn | PassBarrier
+AnyOrder = Stop | Warn | Recall | PassBarrier
 AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | Rescan | CheckUp
 HubWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder | Ask[AnyRequest] | Relayed | Pong
 HubMessage = Welcome | Refused | Dismissed | Again | HubWork
@@ -485,7 +494,7 @@ _decoder_of = cache(Decoder)
 def _is_possible(report: Report) -> bool:
     """Return whether its numbers are ones that the core and the store can take."""
     match report:
-        case events.PartStarted() | events.PartNoted():
+        case events.PartStarted() | events.PartNoted() | events.PartBegan() | events.PartReturned():
             return True
         case events.PartFailed(bad_cpus=cpus):
             return len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)

@@ -101,6 +101,26 @@ class Start(Struct, frozen=True):
     stops: tuple[tuple[int, float], ...]
 
 
+class HandOver(Struct, frozen=True):
+    """Send a successor to the node of the part that it is to follow."""
+
+    start: Start  # as if it were allocated now
+    after: PartKey
+
+
+class Recall(Struct, frozen=True):
+    """Ask for a successor back. That does no harm before the commit, or twice."""
+
+    part: PartKey
+
+
+class NoteStart(Struct, frozen=True):
+    """Count a successor's attempt, which its node has launched."""
+
+    job: JobSnapshot
+    cluster: Cluster
+
+
 class Stop(Struct, frozen=True):
     """Signal a part, and kill it after its grace."""
 
@@ -124,5 +144,6 @@ class Forget(Struct, frozen=True):
 FailureFact = RecordFailure | ForgetFailures
 SimpleFact = RecordChange | RecordAttempt | RecordUse | FailureFact | RecordDrain | RecordUndrain
 Fact = Record | RecordAllocation | SimpleFact
-Action = Start | Stop | Dismiss | Forget
+SuccessorAction = HandOver | Recall | NoteStart
+Action = Start | Stop | Dismiss | Forget | SuccessorAction
 Command = Fact | Action

@@ -69,6 +69,19 @@ class ScriptEnded(Struct, frozen=True):
     status: int
 
 
+class PartBegan(Struct, frozen=True):
+    """A successor has taken its grant. Any other report about it says as much."""
+
+    part: PartKey
+    at: float
+
+
+class PartReturned(Struct, frozen=True):
+    """A successor has not begun, and never will. Its node has forgotten it, and says so once."""
+
+    part: PartKey
+
+
 class PartStarted(Struct, frozen=True):
     """A part's tasks have started."""
 
@@ -235,7 +248,8 @@ class ClockStepped(Struct, frozen=True):
 
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
-Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted  # from a node
+SuccessorReport = PartBegan | PartReturned
+Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted | SuccessorReport
 PartEvent = Report | ScriptEnded
 JobEvent = JobsSubmitted | JobCanceled | JobChanged | ForEach | FailuresReaped | GpuUsageMeasured
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockTicked | ClockStepped

@@ -199,6 +199,13 @@ class Demands(NamedTuple):
     next_at: float = 0.0
 
 
+class Handover(NamedTuple):
+    """A successor, as it is stored. See core/run_ahead.py."""
+
+    job: int
+    stop: tuple[Reason, int | None] | None  # why it is to end as soon as it can, and who says so
+
+
 class Memo(Struct, frozen=True):
     """What the core remembers about a job that users never see, and a restart must not lose."""
 
@@ -208,6 +215,7 @@ class Memo(Struct, frozen=True):
     is_yielding: bool = False
     is_closed: bool = False  # the instance that it owns
     demands: Demands | None = None
+    successors: tuple[Handover, ...] = ()  # to its grant, in turn
 
 
 NO_MEMO = Memo()

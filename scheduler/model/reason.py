@@ -12,7 +12,7 @@ ReasonCode = Literal[
     # A job waits.
     "resources_busy", "resources_unavailable", "reserved", "queued", "held", "cap", "retry_delay",
     "retry_elsewhere", "preempting", "no_time_left", "starting", "unplanned", "restored",
-    "store_failing", "awaiting_jobs", "queue_full",
+    "store_failing", "awaiting_jobs", "queue_full", "sent_ahead",
     # It is refused.
     "unsatisfiable", "over_limit",
     # It waits, or has ended.

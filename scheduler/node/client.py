@@ -224,6 +224,7 @@ class _Part:
     is_sent: bool  # whether any shepherd may have heard of it
     stop: protocol.Stop | None = None
     has_ended: bool = False
+    until: float | None = None  # as in `Returned`, while it is a successor with no report
 
 
 class ShepherdClient:
@@ -262,6 +263,15 @@ class ShepherdClient:
             self.parts[key] = _Part(plan, self._writer is not None)
             self._queue(protocol.Launch(key, plan))
 
+    def hand_over(self, key: PartKey, plan: Plan, after: PartKey) -> bool:
+        """Send a successor, and return True; or return False if its shepherd could not begin it."""
+        if self.trouble or not self._writer or self._silence > 1 or after not in self.parts:
+            return False
+        until = linux.now() + protocol.SUCCESSOR_SECONDS
+        self.parts[key] = _Part(None, is_sent=True, until=until)
+        self._queue(protocol.Follow(key, after, plan, until))
+        return True
+
     def send(self, request: Request) -> None:
         """Send the request if there is a connection, and keep what the next one must repeat."""
         match request:
@@ -269,6 +279,8 @@ class ShepherdClient:
                 del self.parts[request.key]
             case protocol.Adopt(key, plan):
                 self.parts[key] = _Part(plan, is_sent=True)
+            case protocol.Reclaim(key):
+                self.parts[key] = _Part(None, is_sent=True, until=0)
             case protocol.Stop(key):
                 self.parts[key].stop = request
             case protocol.Adopted():
@@ -328,7 +340,10 @@ class ShepherdClient:
         if self._renewal:
             self._queue(self._renewal)
         for key, part in self.parts.items():
-            if part.is_sent or part.plan is None:
+            if part.until is not None:
+                part.until = 0
+                self._queue(protocol.Reclaim(key))
+            elif part.is_sent or part.plan is None:
                 self._queue(protocol.Adopt(key, part.plan))
             else:
                 self._queue(protocol.Launch(key, part.plan))
@@ -373,6 +388,8 @@ class ShepherdClient:
                 self._check()
             elif self._writer:
                 self._silence += 1
+                if self._silence > 1:
+                    await self._take_back_successors()
                 if self._silence == _SILENT_CHECKS + 1:
                     self._set_trouble(silence_of(self.handshake.pid))
                     await self._take_back_launches()
@@ -386,14 +403,33 @@ class ShepherdClient:
 
     async def _take_back_launches(self) -> None:
         """Refuse what is not in the journal. It cannot start now that the check has expired."""
+        for key, part in await self._unrecorded():
+            if part.plan:
+                self.send(protocol.Forget(key))
+                self._refuse(key)
+
+    async def _take_back_successors(self) -> None:
+        """Return those whose time is up, and that are not in the journal."""
+        moment = linux.now()
+
+        def is_late(part: _Part) -> bool:
+            return 0 < (part.until or 0) < moment
+
+        for key, part in await self._unrecorded() if any(map(is_late, self.parts.values())) else ():
+            if is_late(part):
+                self.send(protocol.Forget(key))
+                self._report(events.PartReturned(PartKey(*key)))
+
+    async def _unrecorded(self) -> list[tuple[Key, _Part]]:
+        """Return the parts that the shepherd's journal lacks; none if it cannot be read."""
         writer = self._writer
         reading = asyncio.to_thread(journal.begun_by, self.handshake.pid, self.place.directory)
-        with contextlib.suppress(OSError, ValueError):
+        try:
             begun = await asyncio.wait_for(reading, _RETRY_SECONDS)
-            for key, part in list(self.parts.items()) if self._writer is writer else ():
-                if part.plan and key not in begun:
-                    self.send(protocol.Forget(key))
-                    self._refuse(key)
+        except (OSError, ValueError):
+            return []
+        parts = self.parts if self._writer is writer else {}
+        return [(key, part) for key, part in parts.items() if key not in begun]
 
     def _refuse(self, key: Key) -> None:
         self.parts.pop(key, None)  # No shepherd is to hear of it again.
@@ -411,6 +447,10 @@ class ShepherdClient:
             self._on_report(reply)
             return
         match reply:
+            case protocol.Returned(key, until):
+                if key in self.parts and self.parts[key].until == until:
+                    del self.parts[key]
+                    self._report(events.PartReturned(PartKey(*key)))
             case protocol.Health(trouble, answers_check):
                 self._silence *= not answers_check
                 self._set_trouble(trouble)
@@ -427,7 +467,8 @@ class ShepherdClient:
     def _on_report(self, report: protocol.Report) -> None:
         part = self.parts.get(report.key)
         if part and not part.has_ended:
-            part.plan, part.has_ended = None, isinstance(report, protocol.Ended)
+            part.plan = part.until = None
+            part.has_ended = isinstance(report, protocol.Ended)
             try:
                 self._report(_as_event(report))
             except Exception:
@@ -454,6 +495,8 @@ def _as_event(report: protocol.Report) -> Report:
         return events.PartNoted(key, report.note, report.is_loss)
     if isinstance(report, protocol.Barrier):
         return events.PartAtBarrier(key, report.round, report.pairs, report.parties)
+    if isinstance(report, protocol.Began):
+        return events.PartBegan(key, report.at)
     assert_never(report)
 
 
@@ -514,13 +557,13 @@ class ShepherdPool:
         for client in self.clients:
             client.send(request)
 
-    def client_to_adopt(self, part: PartKey) -> ShepherdClient:
+    def client_to_adopt(self, part: PartKey, *, is_successor: bool = False) -> ShepherdClient:
         """Return the client that has the part, or else one that cannot rule out having had it."""
 
         def claim(client: ShepherdClient) -> tuple[bool, ...]:
-            handshake = client.handshake
-            has_doubt, is_current = handshake.opened.journal_incomplete, not handshake.is_outdated
-            return part in client.parts, part in handshake.parts, has_doubt, is_current
+            handshake, opened = client.handshake, client.handshake.opened
+            doubts = opened.lacks_successors if is_successor else opened.journal_incomplete
+            return part in client.parts, part in handshake.parts, doubts, not handshake.is_outdated
 
         return max(self.clients, key=claim)
 

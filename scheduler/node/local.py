@@ -20,7 +20,7 @@ from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.model.parts import USUAL_HALT, Containment, Halt, Lines, Live, NodeLaunch
 from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account, other_user
-from skerry.scheduler.node.client import Place, ShepherdPool, silence_of
+from skerry.scheduler.node.client import Place, ShepherdClient, ShepherdPool, silence_of
 from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.node.launch.plan import LaunchHook, PlanSettings, plan_for
@@ -120,11 +120,22 @@ class LocalRunner(Runner):
 
     @_once_open
     def launch(self, launch: NodeLaunch) -> None:
-        # An instance's cgroup is one shepherd's, so all jobs that share its limit go to the first.
-        plan, pool = self._plan(launch), self._pool
-        shares_limit = not isinstance(plan, str) and "instances" in plan.get("bounds", ())
-        client = pool.current[0] if shares_limit else pool.client_to_launch(launch.grant)
-        client.launch(launch.key, plan)
+        plan = self._plan(launch)
+        self._client_for(launch, plan).launch(launch.key, plan)
+
+    def hand_over(self, launch: NodeLaunch, after: PartKey) -> None:
+        if self._backlog is not None or isinstance(plan := self._plan(launch), str):
+            self._return(launch.key)
+        # Another shepherd than its predecessor's refuses it, and so gets the grant's next job.
+        elif not self._client_for(launch, plan).hand_over(launch.key, plan, after):
+            self._return(launch.key)
+
+    def recall(self, part: PartKey) -> None:
+        self._send(protocol.Recall(part))
+
+    @_once_open
+    def reclaim(self, part: PartKey) -> None:
+        self._pool.client_to_adopt(part, is_successor=True).send(protocol.Reclaim(part))
 
     @_once_open
     def adopt(self, part: PartKey, launch: NodeLaunch | None, started: float | None) -> None:
@@ -280,6 +291,11 @@ class LocalRunner(Runner):
             self.strangers.remove(report.part)
             self.forget(report.part)
             self._on_trouble()
+
+    def _client_for(self, launch: NodeLaunch, plan: Plan | str) -> ShepherdClient:
+        # An instance's cgroup is one shepherd's, so all jobs that share its limit go to the first.
+        shares_limit = not isinstance(plan, str) and "instances" in plan.get("bounds", ())
+        return self._pool.current[0] if shares_limit else self._pool.client_to_launch(launch.grant)
 
     def _plan(self, launch: NodeLaunch) -> Plan | str:
         """Return the part's plan, or why it cannot run."""

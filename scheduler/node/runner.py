@@ -3,6 +3,9 @@
 A job's attempt has one *part* on each of its nodes. Every part that is launched or adopted is
 answered by exactly one `PartEnded`, after any `PartStarted` and `PartFailed`. Reports are repeated
 after a reconnection until `forget` is called, so the receiver must ignore repeats.
+
+A *successor* is a part that is to begin on the grant of another, once that has ended. It is either
+answered like any other, or by one `PartReturned`, which is never repeated.
 """
 
 import asyncio
@@ -21,6 +24,8 @@ class Runner:
     The defaults suit a runner that has no processes, and that leaves nothing behind.
     """
 
+    _report: Callable[[Report], None]  # as given to `open`
+
     def __init__(self) -> None:
         self.strangers: set[PartKey] = set()  # that run here without being on the daemon's record
 
@@ -38,6 +43,20 @@ class Runner:
 
     def launch(self, launch: NodeLaunch) -> None:
         raise NotImplementedError
+
+    def hand_over(self, launch: NodeLaunch, after: PartKey) -> None:
+        """Take a successor to that part. The shepherd's `PATIENCE` says how late it may begin."""
+        self._return(launch.key)
+
+    def recall(self, part: PartKey) -> None:
+        """Have a successor returned, or else its first report made, without delay."""
+
+    def reclaim(self, part: PartKey) -> None:
+        """Adopt a successor. It is returned if it cannot have begun, and is never started."""
+        self._return(part)
+
+    def _return(self, part: PartKey) -> None:
+        asyncio.get_running_loop().call_soon(self._report, events.PartReturned(part))
 
     def inherited(self) -> list[PartKey]:
         """Return the parts that were there when it was opened."""

@@ -18,6 +18,7 @@ others are made again after the pass, unless one would then be later: backfill m
 """
 
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
 from math import inf
 
@@ -29,6 +30,7 @@ from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
 from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
 from skerry.scheduler.queue.parking import Parking
+from skerry.scheduler.queue.pending import PendingQueue
 from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.queue.rebooking import Rebooking
 from skerry.scheduler.queue.rules import Rules
@@ -164,6 +166,22 @@ class BackfillScheduler:
         assert job.allocation is not None, f"job {job.id} has no allocation to occupy"
         start, self._scout = job.t_run or 0.0, None
         self._take(job, job.allocation, start, start + (job.span or inf))
+
+    @contextmanager
+    def as_if_ended(self, job: Job) -> Iterator[PendingQueue]:
+        """Give the waiting jobs, in the order that they would have if that running job ended."""
+        state, user = self._state, job.attributes.user
+        fraction = state.running[job.id][1] if state.pending.is_shared else 0
+        if fraction:
+            state.fairshare.change(user, -fraction, -inf)
+        yield state.pending
+        if fraction:
+            state.fairshare.change(user, fraction, -inf)
+
+    def has_room_for(self, job: Job) -> bool:
+        """Return whether the job fits what is free, whatever is reserved."""
+        state = self.resources.state
+        return not state.index.is_full and self.resources.matcher.fits(job.request, state)
 
     def note_start(self, job: Job) -> None:
         """Count the job's limit from its real start, so that a slow launch moves the estimates."""

@@ -87,6 +87,14 @@ class Dependencies:
             verdicts.append(Verdict([self._active[oldest]], SINGLETON))
         return verdicts
 
+    def some_awaiting(self, job: Job, most: int) -> list[Job] | None:
+        """Return the jobs of its instance that wait for it; None if there may be over `most`."""
+        found: list[Job] = []
+        for scheme in _SCHEMES:
+            if waiting := self._waiting.get(Dependency(scheme, job.id)):
+                found += waiting.get(job.attributes.parent, ())[: most + 1]
+        return None if len(found) > most or self.namesakes.is_watched(job) else found
+
     def due(self, now: float) -> Iterator[Verdict]:
         """Yield the verdicts of the times that have come. Those not asked for stay due."""
         while self.next_alarm <= now:

@@ -35,6 +35,10 @@ class Namesakes:
         self._watched.add((parent, user, name))
         return self.oldest(job)
 
+    def is_watched(self, job: Job) -> bool:
+        user, name, parent = job.attributes[:3]
+        return (parent, user, name) in self._watched
+
     def remove(self, job: Job) -> int | None:
         """Remove the job. Return the oldest that is left, if the name is watched."""
         user, name, parent = job.attributes[:3]

@@ -4,6 +4,7 @@ Identifying a caller is on the path of every request, so it works from memory, b
 that a job's token needs.
 """
 
+import asyncio
 import ctypes
 import os
 import pwd
@@ -33,6 +34,7 @@ _UNCONFIRMED = (
 _ROOT_NOTICE = "Jobs of this token run as root, so its holder can do anything on this machine."
 # A look-up may go to LDAP, so it is not made for each request; yet a closed account must stop.
 _REMEMBERED_SECONDS = 60.0
+_LOOK_SECONDS, _MOST_LOOKS = 0.005, 6000  # A successor's start takes a few; its node may stall.
 
 
 class _Shadow(ctypes.Structure):
@@ -127,6 +129,15 @@ class AccessService:
         if name := self.accounts.name_of(uid):
             return Caller(User(name, uid), Role.USER)
         raise errors.ForbiddenError(f"uid {uid} has no account here, so no job can run as it")
+
+    async def await_start(self, secret: str) -> bool:
+        """Wait for the start of a job that has called sooner. Return whether it was such a job."""
+        was_early = self._job_tokens.is_early(secret)
+        for _ in range(_MOST_LOOKS):
+            if not self._job_tokens.is_early(secret):
+                break
+            await asyncio.sleep(_LOOK_SECONDS)
+        return was_early
 
     def identify_token(self, secret: str) -> Caller:
         """Return the caller that an issued token, or a running job's token, stands for."""

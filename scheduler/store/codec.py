@@ -18,6 +18,7 @@ from skerry.scheduler.model.job import (
     NO_MEMO,
     PLAIN_ATTRIBUTES,
     Demands,
+    Handover,
     Job,
     JobAttributes,
     JobSnapshot,
@@ -260,11 +261,13 @@ def _encode_memo(memo: Memo, t_submit: float) -> bytes:
     end = memo.expected_end - t_submit  # JSON has null for math.inf.
     exit_due = None if memo.exit_due is None else memo.exit_due - t_submit
     demands = memo.demands and (memo.demands.made, memo.demands.next_at - t_submit)
-    return orjson.dumps((end, exit_due, memo.culprit, memo.is_yielding, memo.is_closed, demands))
+    successors = [(job, stop) if stop else job for job, stop in memo.successors]
+    flags = memo.is_yielding, memo.is_closed
+    return orjson.dumps((end, exit_due, memo.culprit, *flags, demands, *successors))
 
 
 def _decode_memo(stored: bytes, t_submit: float) -> Memo:
-    end, exit_due, culprit, is_yielding, is_closed, demands = orjson.loads(stored)
+    end, exit_due, culprit, is_yielding, is_closed, demands, *successors = orjson.loads(stored)
     return Memo(
         expected_end=inf if end is None else t_submit + end,
         exit_due=None if exit_due is None else t_submit + exit_due,
@@ -272,6 +275,10 @@ def _decode_memo(stored: bytes, t_submit: float) -> Memo:
         is_yielding=is_yielding,
         is_closed=is_closed,
         demands=demands and Demands(made=demands[0], next_at=t_submit + demands[1]),
+        successors=tuple(
+            Handover(each, None) if isinstance(each, int) else Handover(each[0], tuple(each[1]))
+            for each in successors
+        ),
     )
 
 

@@ -107,7 +107,7 @@ class _Part:
 
     @property
     def has_ended(self) -> bool:
-        return PartEnded in self.reports
+        return PartEnded in self.reports or events.PartReturned in self.reports
 
 
 class Agent(NodeListener):
@@ -210,10 +210,13 @@ class Agent(NodeListener):
 
     def on_message(self, message: HubWork, payload: bytes) -> None:
         match message:
-            case protocol.Start(key, packed):
+            case protocol.Start(key, packed, after):
                 self._want(key, (0, 0))
                 self._document = payload or self._document
-                if launch := self._unpack(key, packed, self._document):
+                launch = self._unpack(key, packed, self._document)
+                if launch and after:
+                    self._runner.hand_over(launch, after)
+                elif launch:
                     self._runtime.launch(launch)
             case protocol.Forget(key):
                 self._forget(key)
@@ -290,7 +293,9 @@ class Agent(NodeListener):
         launch = None if is_known else self._unpack(key, message.launch, document)
         if not part.has_ended:
             self._runtime.watch_part(key, message.gpus)
-            if not is_known:
+            if not is_known and message.is_successor:
+                self._runner.reclaim(key)
+            elif not is_known:
                 self._runner.adopt(key, launch, None)
 
     def _on_adopted(self, strangers: Collection[PartKey]) -> None:
@@ -340,6 +345,8 @@ class Agent(NodeListener):
             part.reports.pop(events.PartAtBarrier, None)
             self._has_changed.set()
         self._send_report(report)
+        if isinstance(report, events.PartReturned):  # If the hub asks again, so is the shepherd.
+            self._forget(report.part)
 
     def _send_report(self, report: Report) -> None:
         def send() -> None:

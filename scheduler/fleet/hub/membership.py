@@ -243,7 +243,7 @@ class Membership:
             if name in known and not known[name].has_journal(agent, self._identity):
                 # Only the journal that a part was sent to can say that it has not started.
                 for part in known[name].parts.values():
-                    part.launch = None
+                    part.launch, part.is_successor = None, False
         await self._give_up_jobs()
         if changed := self._registry.register([a for link, a in batch.values() if link.is_open]):
             downs = (NodeWentDown(node.rank, "it is joining") for node in changed)

@@ -15,13 +15,14 @@ from skerry.scheduler.fleet.link import Link, Message, encode
 from skerry.scheduler.fleet.protocol import Answer, Hardware, Introduction, Order, Request
 from skerry.scheduler.fleet.relay import Relay
 from skerry.scheduler.model.errors import NodeError
-from skerry.scheduler.model.events import PartEnded, PartKey, Report
+from skerry.scheduler.model.events import PartEnded, PartKey, PartReturned, Report
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import HeldGpus, NodeLaunch, NodeStatus
 from skerry.scheduler.node.runtime import NodeRuntime, held_gpus
 
 OWN_RANK = 0
 T = TypeVar("T")
+OnReport = Callable[[Report], None]
 
 
 @dataclass(slots=True)
@@ -32,6 +33,8 @@ class Part:
     gpus: HeldGpus | None
     is_leased: bool
     started: float | None = None  # as an earlier daemon recorded it; see `Runner.adopt`
+    is_successor: bool = False  # until it is heard of
+    is_heard_of: bool = False
     has_ended: bool = False
     orders: dict[type[Order], Order] = field(default_factory=dict)
 
@@ -50,6 +53,10 @@ class NodeHandle(ABC):
 
     @abstractmethod
     def launch(self, launch: NodeLaunch) -> None: ...
+
+    @abstractmethod
+    def hand_over(self, launch: NodeLaunch, after: PartKey, report: OnReport) -> None:
+        """Have a successor follow that part. `report` is told if it never leaves the daemon."""
 
     @abstractmethod
     def adopt(self, key: PartKey, part: Part) -> None: ...
@@ -76,9 +83,15 @@ class LocalNode(NodeHandle):
     def launch(self, launch: NodeLaunch) -> None:
         self.runtime.launch(launch)
 
+    def hand_over(self, launch: NodeLaunch, after: PartKey, report: OnReport) -> None:
+        self.runtime.runner.hand_over(launch, after)
+
     def adopt(self, key: PartKey, part: Part) -> None:
         self.runtime.watch_part(key, part.gpus)
-        self.runtime.runner.adopt(key, part.launch, part.started)
+        if part.is_successor:
+            self.runtime.runner.reclaim(key)
+        else:
+            self.runtime.runner.adopt(key, part.launch, part.started)
 
     def forget(self, part: PartKey) -> None:
         self.runtime.forget(part)
@@ -91,7 +104,11 @@ class LocalNode(NodeHandle):
 
 
 class RemoteNode(NodeHandle):
-    """A node that has an agent, whether or not that is in session."""
+    """A node that has an agent, whether or not that is in session.
+
+    A successor is *withheld* until its predecessor has been heard of. So if the node is never heard
+    from again, only one for each grant is in doubt.
+    """
 
     def __init__(self, name: str, rank: int, hardware: Hardware, inventory: Inventory) -> None:
         super().__init__(name, rank)
@@ -103,6 +120,8 @@ class RemoteNode(NodeHandle):
         self.relay: Relay | None = None
         self.has_strays = False  # whether tasks of jobs that were given up may still run there
         self.parts: dict[PartKey, Part] = {}  # until their ends are on disk
+        self._withheld: dict[PartKey, tuple[NodeLaunch, PartKey, OnReport]] = {}
+        self._behind: dict[PartKey, PartKey] = {}  # those, by predecessor
         self._questions: dict[int, asyncio.Future[Answer]] = {}
         self._numbers = itertools.count()
         self._document = b""  # the jobspec of this session's last start
@@ -114,10 +133,34 @@ class RemoteNode(NodeHandle):
 
     def launch(self, launch: NodeLaunch) -> None:
         self.parts[launch.key] = Part(launch, held_gpus(launch), launch.is_leased)
+        self._send_start(launch, None)
+
+    def hand_over(self, launch: NodeLaunch, after: PartKey, report: OnReport) -> None:
+        self._withheld[launch.key], self._behind[after] = (launch, after, report), launch.key
+        if not self.ready_ranks:
+            self._return_soon(launch.key)
+        elif after in self.parts and self.parts[after].is_heard_of:
+            self._send_successor(launch.key)
+
+    def _release(self, key: PartKey) -> tuple[NodeLaunch, PartKey, OnReport]:
+        _, after, _ = withheld = self._withheld.pop(key)
+        del self._behind[after]
+        return withheld
+
+    def _return_soon(self, key: PartKey) -> None:
+        _, _, report = self._release(key)
+        asyncio.get_running_loop().call_soon(report, PartReturned(key))
+
+    def _send_successor(self, key: PartKey) -> None:
+        launch, after, _ = self._release(key)
+        self.parts[key] = Part(None, None, launch.is_leased, is_successor=True)
+        self._send_start(launch, after)
+
+    def _send_start(self, launch: NodeLaunch, after: PartKey | None) -> None:
         document = launch.jobspec.json
         # A payload ends its frame, so without one the starts of a job's copies share a frame.
         payload, self._document = b"" if document is self._document else document, document
-        self.send(protocol.Start(launch.key, self._pack(launch)), payload)
+        self.send(protocol.Start(launch.key, self._pack(launch), after), payload)
 
     def adopt(self, key: PartKey, part: Part) -> None:
         self.parts[key] = part
@@ -125,12 +168,16 @@ class RemoteNode(NodeHandle):
     def forget(self, part: PartKey) -> None:
         if self.parts.pop(part, None):
             self.send(protocol.Forget(part))
+        elif part in self._withheld:
+            self._release(part)
 
     def order(self, order: Order) -> None:
         if part := self.parts.get(order.part):
             if order.is_repeated:
                 part.orders[type(order)] = order
             self.send(order)
+        elif order.part in self._withheld:
+            self._return_soon(order.part)
 
     async def ask(self, request: Request[T]) -> T:
         if not self.session:
@@ -164,7 +211,12 @@ class RemoteNode(NodeHandle):
         """Whether it `runs` the report's part. If so, that part must never be started again."""
         if not (part := self.parts.get(report.part)) or part.has_ended:
             return False
+        if isinstance(report, PartReturned):
+            return part.is_successor and bool(self.parts.pop(report.part))
         part.launch, part.has_ended = None, isinstance(report, PartEnded)
+        part.is_successor, part.is_heard_of = False, True
+        if report.part in self._behind:
+            self._send_successor(self._behind[report.part])
         return True
 
     def has_journal(self, agent: Introduction, daemon: str) -> bool:
@@ -183,7 +235,9 @@ class RemoteNode(NodeHandle):
             launch = part.launch if may_start else None
             document = launch.jobspec.json if launch else b""
             packed = self._pack(launch) if launch else encode(None)
-            self.send(protocol.Adopt(key, packed, offsets(key), part.gpus), document)
+            self.send(
+                protocol.Adopt(key, packed, offsets(key), part.gpus, part.is_successor), document
+            )
             for order in part.orders.values():
                 self.send(order)
 
@@ -193,6 +247,9 @@ class RemoteNode(NodeHandle):
             self.session.close()
         self.session = self.relay = self.dispute = None
         self.ready_ranks = ()
+        for key in list(self._withheld):  # At once, as the node's loss may be the next event.
+            _, _, report = self._release(key)
+            report(PartReturned(key))
         for number in self._questions:
             self.on_answer(Answer(number, encode(None), "its agent's connection closed"))
 

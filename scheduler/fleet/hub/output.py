@@ -20,7 +20,14 @@ from msgspec.structs import replace
 
 from skerry.scheduler.fleet.link import ProtocolError
 from skerry.scheduler.fleet.spool import SpoolSender
-from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartNoted, Report
+from skerry.scheduler.model.events import (
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartNoted,
+    PartReturned,
+    Report,
+)
 from skerry.scheduler.node.launch.output import STREAMS, kept_path
 from skerry.scheduler.node.shepherd.limits import Reserve
 from skerry.scheduler.node.shepherd.linux import write_all
@@ -74,6 +81,8 @@ class OutputCollector:
         elif part and isinstance(report, PartFailed) and report.type in _OF_THE_NODE and part.node:
             self.report(replace(report, note=f"on {part.node}, {report.note}"))
         else:
+            if part and isinstance(report, PartReturned):
+                self.forget(report.part)
             self.report(report)
 
     def forget(self, part: PartKey) -> None:

@@ -4,32 +4,50 @@ A job that stays on the daemon's machine writes its kept output itself. Of any o
 part that runs here is spooled, so that the file has a single writer.
 """
 
-import asyncio
-import contextlib
-import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable
+from collections.abc import Callable
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
 from itertools import islice
-from typing import TypeVar
-
 from msgspec import Raw
-
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.hub import nodes
 from skerry.scheduler.fleet.hub.membership import NodeRegistry
 from skerry.scheduler.fleet.hub.output import OutputCollector
-from skerry.scheduler.fleet.protocol import Request, User
+from skerry.scheduler.fleet.protocol import Request
+from skerry.scheduler.fleet.protocol import User
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, Report, open_parts
+from skerry.scheduler.model.events import PartEnded
+from skerry.scheduler.model.events import PartFailed
+from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.events import PartReturned
+from skerry.scheduler.model.events import Report
+from skerry.scheduler.model.events import open_parts
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Live, NodeLaunch
+from skerry.scheduler.model.parts import Halt
+from skerry.scheduler.model.parts import HeldGpus
+from skerry.scheduler.model.parts import Host
+from skerry.scheduler.model.parts import Launch
+from skerry.scheduler.model.parts import Lines
+from skerry.scheduler.model.parts import Live
+from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account
-from skerry.scheduler.node.launch import layout, output
-from skerry.scheduler.node.launch.layout import hostfile_path, split
+from skerry.scheduler.node.launch import layout
+from skerry.scheduler.node.launch import output
+from skerry.scheduler.node.launch.layout import hostfile_path
+from skerry.scheduler.node.launch.layout import split
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
+from typing import TypeVar
+import asyncio
+import contextlib
+import os
 
 _ASK_AGAIN_SECONDS = 0.5
 _PARTS_AT_ONCE = 128  # Each is a message, which takes some 50 µs to make.
@@ -88,6 +106,28 @@ class Router:
             self._start(self._split(launch))
         except SkerryError as error:
             self._fail(launch, error)
+
+    def hand_over(self, launch: Launch, after: PartKey) -> None:
+        """Send a successor to its predecessor's node. One that needs more is simply returned."""
+        launches = []
+        with contextlib.suppress(SkerryError):
+            launches = [] if hostfile_path(launch) else self._split(launch)
+        for each in launches:
+            if each.is_spooled:
+                self._collect_output(each.key, each)
+            self._node(after.rank).hand_over(each, after, self.output.on_report)
+        if not launches:
+            self._loop.call_soon(self._report, PartReturned(launch.keys[0]))
+
+    def recall(self, part: PartKey) -> None:
+        self._node(part.rank).order(protocol.Recall(part))
+
+    def reclaim(self, part: PartKey) -> None:
+        """Ask what has become of a successor that an earlier daemon handed over."""
+        if part.rank in self._remote:
+            self._collect_output(part, None)
+        unheard = nodes.Part(None, None, self._is_leased(part), is_successor=True)
+        self._node(part.rank).adopt(part, unheard)
 
     async def reread_hostfiles(self, launches: Iterable[Launch]) -> dict[int, str]:
         """Return, by job, the hostfiles without which `adopt` could not start those launches."""

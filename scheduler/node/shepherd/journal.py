@@ -1,8 +1,9 @@
 """What the next shepherd must know: which parts were begun, and how they ended.
 
-The first line holds a `_Header`, and the others records, encoded as messages are. Nothing is
-synced: a write survives the shepherd's death, and after a reboot the journal is not trusted to be
-complete.
+The first line holds a `_Header`, and the others records, encoded as messages are. A write survives
+the shepherd's death, but most are not synced, so after a reboot the journal is not trusted to be
+complete. Successors are the exception: the daemon does not know which of them have begun, so the
+record of each is on disk before it does.
 """
 
 import contextlib
@@ -22,6 +23,9 @@ VERSION = 1
 NO_RECORD = "the node has no record of it"
 COMPACT_AFTER = 1 << 20  # bytes of growth: some thousands of jobs
 _MOST_SPARES = 64
+# Empty lines, written ahead. A sync of what is written over them need not wait for the file
+# system's own journal.
+_PADDING = b"\n" * (128 << 10)
 
 
 class _Header(TypedDict):
@@ -29,6 +33,7 @@ class _Header(TypedDict):
     boot: str
     doubt: str | None
     writer: NotRequired[tuple[int, float] | None]  # its pid, and when it began
+    has_all_successors: NotRequired[bool]  # in spite of its doubt
 
 
 class Begun(NamedTuple):
@@ -77,22 +82,41 @@ class Journal:
         self.unwritten: dict[Key | None, Record] = {}
         # Why a part with no record may have started all the same; None if it cannot have.
         self.doubt: str | None = None
+        self._has_all_successors = False  # in spite of that
         self.is_attended = False  # by a daemon
         self._writer = (me := linux.look_up(os.getpid())) and (me.pid, me.began)
         self._fd = -1
         self._room = 0
+        self._padding = 0  # bytes of it that are left
+        self._is_path_synced = False
+        self._is_rebooted = False  # since the file was written
         self._flaw: str | None = None  # found while loading, so no record can dispel it
         self._is_anothers = False  # whether the file was that of a shepherd that still lives
         self._load()
         with contextlib.suppress(OSError):  # On a full disk, lost parts must still be ended.
             self.compact()
 
-    def begin(self, record: Begun) -> None:
-        """Write the record at once. After an OSError the part must not start."""
+    @property
+    def lacks_successors(self) -> bool:
+        """Whether a successor with no record may have begun all the same."""
+        return bool(self.doubt) and not self._has_all_successors
+
+    def begin(self, *records: Begun) -> None:
+        """Write the records at once. After an OSError the parts must not start."""
         if self._fd < 0:
             self.compact()
-        self._append([*self.unwritten.values(), record])
-        self.records[record.key] = record
+        self._append([*self.unwritten.values(), *records])
+        for record in records:
+            self.records[record.key] = record
+
+    def begin_durably(self, *records: Begun) -> None:
+        """Do as `begin` does, and return once a reboot would leave the records."""
+        self.begin(*records)
+        if not self._is_path_synced:
+            self._sync_path()
+        if self._padding <= 0:
+            self._padding = os.pwrite(self._fd, _PADDING, os.lseek(self._fd, 0, os.SEEK_CUR))
+        os.fdatasync(self._fd)
 
     def end(self, key: Key, reports: list[Report]) -> None:
         self.records[key] = self.unwritten[key] = Ended(key, reports)
@@ -103,7 +127,7 @@ class Journal:
 
     def dispel_doubt(self) -> None:
         if self.doubt:
-            self.doubt = None
+            self.doubt, self._has_all_successors = None, False
             self.unwritten[None] = Trusted()
 
     def flush(self) -> None:
@@ -130,31 +154,46 @@ class Journal:
         Whoever deleted it may have taken all trace of those. If not, `was_used` finds them.
         """
         if not self.is_attended and self._fd >= 0 and not is_at(self._fd, self.path):
-            self.doubt = self.doubt or NO_RECORD
+            self.doubt, self._has_all_successors = self.doubt or NO_RECORD, False
 
     def compact(self) -> None:
         boot = linux.boot_id()
         header = _Header(version=VERSION, boot=boot, doubt=self.doubt, writer=self._writer)
+        header["has_all_successors"] = self._has_all_successors
         lines = (_encode([record]) for record in self.records.values())
         text = b"".join([json_line([header]), *lines])
         fresh = self.path.with_suffix(".new")
-        fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        fd = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
             write_all(fd, text)
+            os.fsync(fd)
             fresh.replace(self.path)
         except OSError:
             os.close(fd)
             raise
         if self._fd >= 0:
             os.close(self._fd)
-        self._fd, self._room = fd, COMPACT_AFTER + len(text)
+        self._fd, self._room, self._padding = fd, COMPACT_AFTER + len(text), 0
+        self._is_path_synced = False
         self.unwritten.clear()
+        with contextlib.suppress(OSError):  # No successor begins until it has been done.
+            self._sync_path()
+
+    def _sync_path(self) -> None:
+        for directory in self.path.parents[:2]:
+            fd = os.open(directory, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+        self._is_path_synced = True
 
     def _append(self, records: Iterable[Record]) -> None:
         # The leading newline keeps a torn record from spoiling the next one.
         text = b"\n" + _encode(records)
         write_all(self._fd, text)
         self._room -= len(text)
+        self._padding -= len(text)
         self.unwritten.clear()
 
     def _load(self) -> None:
@@ -163,6 +202,7 @@ class Journal:
         except FileNotFoundError:
             self.doubt = NO_RECORD
             return
+        is_whole = True
         for line in [header, *filter(None, lines)]:
             try:
                 for raw in json.loads(line.decode()):
@@ -170,17 +210,22 @@ class Journal:
                     replay(raw)
             except (ValueError, LookupError, TypeError):
                 self._flaw = "the shepherd's journal was damaged"
+                # A power cut may tear whatever was not synced, and no successor's record is that.
+                is_whole &= self._is_rebooted
                 print(f"{self.path}: skipped a damaged record", file=sys.stderr)
         if self._is_anothers:  # The directory is a copy, and those parts are not lost.
-            self.records, self._flaw = {}, NO_RECORD
+            self.records, self._flaw, is_whole = {}, NO_RECORD, False
+        self._has_all_successors = is_whole and (self._has_all_successors or not self.doubt)
         self.doubt = self._flaw or self.doubt
+        self._has_all_successors &= bool(self.doubt)
 
     def _read_header(self, header: _Header) -> None:
         if (version := header["version"]) > VERSION:
             sys.exit(f"{REFUSAL}{self.path} was written by a newer Skerry (format {version})")
         self.doubt = header["doubt"]
+        self._has_all_successors = header.get("has_all_successors", False)
         if header["boot"] != linux.boot_id():
-            self._flaw = "the node was rebooted"
+            self._flaw, self._is_rebooted = "the node was rebooted", True
         elif writer := header.get("writer"):
             pid, began = writer
             if (found := linux.look_up(pid)) and not found.dead:

@@ -2,7 +2,7 @@
 
 A line is a JSON list of messages. A message is a list of its class's name in lower case and then
 its fields, so the names of those classes and the order of their fields are the format. JSON turns
-the tuples inside a field into lists; only a leading `key` is made a tuple again.
+the tuples inside a field into lists; only those that are a `Key` are made tuples again.
 
 A connection begins with `Hello`, `Open` and `Opened`. The daemon then adopts its
 parts, and the shepherd repeats each one's reports until the daemon says `Forget`.
@@ -24,6 +24,9 @@ ADDRESS_FILE = "address"  # holds an `Address`
 REFUSAL = "the shepherd cannot start: "  # begins what it writes to stderr then
 PMI_STORE_BYTES = 16 << 20  # what a job's tasks may put in all; every node gets a copy
 FROZEN = "it was frozen while its node was out of touch with the daemon"
+# The seconds within which a successor must begin, counted from when its predecessor began, and from
+# when it was handed to its node. So a daemon that hears nothing still knows when none can any more.
+PATIENCE, SUCCESSOR_SECONDS = 0.05, 0.25
 WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barrier"
 
 Key = tuple[int, int, int]  # job, attempt, rank
@@ -157,6 +160,27 @@ class Adopt(NamedTuple):
     plan: Plan | str | None
 
 
+class Follow(NamedTuple):
+    """Starts a successor on the grant of another part, once that has ended; or is `Returned`."""
+
+    key: Key
+    after: Key
+    plan: Plan
+    until: float  # on the clock of `linux.now`
+
+
+class Recall(NamedTuple):
+    """Has a successor returned at once, unless it has begun."""
+
+    key: Key
+
+
+class Reclaim(NamedTuple):
+    """Adopts a successor of an earlier connection. One that cannot have begun is `Returned`."""
+
+    key: Key
+
+
 class Forget(NamedTuple):
     """Drops a part's record, and kills the part if it runs."""
 
@@ -253,12 +277,28 @@ class Errand(NamedTuple):
     number: int = 0
 
 
-PartRequest = Launch | Adopt | Forget | Stop | Warn | Kill | Disown | Pass
+SuccessorRequest = Follow | Recall | Reclaim
+Order = Stop | Warn | Kill | Disown | Pass
+PartRequest = Launch | Adopt | Forget | SuccessorRequest | Order
 NodeRequest = Open | Adopted | Renew | Check | GiveUp | Inspect | Errand
 Request = PartRequest | NodeRequest
 
 
 # From the shepherd, about one part. Times are the wall clock's.
+
+
+class Began(NamedTuple):
+    """A successor has its grant. It is left out if another report can say so at once."""
+
+    key: Key
+    at: float
+
+
+class Returned(NamedTuple):
+    """A successor has not begun, and never will. This is said once, and needs no `Forget`."""
+
+    key: Key
+    until: float  # that of its `Follow`, since it may be handed over again; 0 after a `Reclaim`
 
 
 class Started(NamedTuple):
@@ -331,6 +371,7 @@ class Opened(NamedTuple):
     ended: Sequence[Key] = ()  # among the keys
     former_state: str = ""  # the state directory in which it has kept output so far
     has_instances: bool = False  # whether it holds the cgroup of an instance
+    lacks_successors: bool = False  # whether other successors may have begun too
 
 
 class Health(NamedTuple):
@@ -365,8 +406,8 @@ class Rejected(NamedTuple):
     what: str
 
 
-Report = Started | Failed | Noted | Barrier | Ended
-Reply = Report | Hello | Busy | Opened | Health | Answer | ErrandDone | Rejected
+Report = Began | Started | Failed | Noted | Barrier | Ended
+Reply = Report | Returned | Hello | Busy | Opened | Health | Answer | ErrandDone | Rejected
 
 
 class Unknown(NamedTuple):
@@ -401,6 +442,8 @@ class Codec(Generic[Message]):
             name, *fields = raw
             if name in self._keyed:
                 fields[0] = tuple(fields[0])
+            if name == "follow":
+                fields[1] = tuple(fields[1])
             message: Message = self._types[name](*fields)
         except (LookupError, TypeError, ValueError):
             return Unknown(f"{name!a:.40}")

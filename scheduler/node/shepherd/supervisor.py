@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import assert_never
 
 from . import errands, limits, linux, protocol
-from .cleanup import command_in, remove_all
+from .cleanup import Command, command_in, remove_all
 from .failure import SHORTAGES, unexpected
 from .health import shortage_of
 from .home import Home
@@ -21,7 +21,8 @@ from .lease import Watchdog
 from .linux import Exit, now
 from .part import Node, Part, State
 from .proctrack import ProcessTable, Tags
-from .protocol import NODE_UNFIT, Key, NodeRequest, Plan, Reply, Report, Unknown
+from .protocol import NODE_UNFIT, Follow, Key, NodeRequest, Plan, Reply, Report, Unknown
+from .successors import Successors
 
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
 # then wake the daemon once, and its journal records share a write with the next job's.
@@ -51,6 +52,7 @@ class Supervisor:
         self._is_childless = True
         self._queue: deque[tuple[Part, Plan]] = deque()
         self._parked: list[tuple[Part, Plan]] = []  # until the daemon is heard from
+        self._successors = Successors(self._return)
         self._to_retry: set[Part] = set()
         self._claimed: set[Key] = set()  # named by the daemon that is connected
         self._stale: set[Key] = set()
@@ -73,12 +75,15 @@ class Supervisor:
         self._journal.is_attended, self._reported_trouble = False, None
         self._make_round_soon()
         self._claimed.clear()
+        self._successors.clear()
         self._held.clear()
         self.outbox.clear()
 
     def handle(self, request: protocol.Request | Unknown) -> None:
         if isinstance(request, protocol.Forget):
             self._forget(request.key)
+        elif isinstance(request, protocol.SuccessorRequest):
+            self._handle_for_successor(request)
         elif isinstance(request, (protocol.Launch, protocol.Adopt)):
             self._claim(request)
         elif isinstance(request, Unknown):
@@ -87,21 +92,26 @@ class Supervisor:
         elif isinstance(request, NodeRequest):
             self._handle_for_node(request)
         elif part := self._parts.get(request.key):
-            match request:
-                case protocol.Stop(_, signum, least_grace):
-                    part.stop(signum, least_grace)
-                case protocol.Warn(_, signum):
-                    part.warn_listeners(signum)
-                case protocol.Kill(_, kind, note):
-                    part.fail(kind, note)
+            self._handle_for_part(part, request)
+        else:  # Whatever is asked of a successor that waits, it is no longer wanted.
+            self._successors.give_back(request.key)
+
+    def _handle_for_part(self, part: Part, order: protocol.Order) -> None:
+        match order:
+            case protocol.Stop(_, signum, least_grace):
+                part.stop(signum, least_grace)
+            case protocol.Warn(_, signum):
+                part.warn_listeners(signum)
+            case protocol.Kill(_, kind, note):
+                part.fail(kind, note)
+                part.kill()
+            case protocol.Disown():
+                if part.lease:
                     part.kill()
-                case protocol.Disown():
-                    if part.lease:
-                        part.kill()
-                case protocol.Pass(_, number, pairs):
-                    part.pass_barrier(number, pairs)
-                case _:
-                    assert_never(request)
+            case protocol.Pass(_, number, pairs):
+                part.pass_barrier(number, pairs)
+            case _:
+                assert_never(order)
 
     def _handle_for_node(self, request: NodeRequest) -> None:
         match request:
@@ -150,7 +160,7 @@ class Supervisor:
         journal.is_attended = True
         ended = list(journal.records.keys() - self._parts.keys())
         abilities = cgroups.open() if request.contains else {}
-        details = abilities, ended, former_state, bool(cgroups.instances)
+        details = abilities, ended, former_state, bool(cgroups.instances), journal.lacks_successors
         self.outbox.append(protocol.Opened([*self._parts, *ended], bool(journal.doubt), *details))
 
     def _renew(self, until: float) -> None:
@@ -210,16 +220,22 @@ class Supervisor:
         if health.trouble:
             part.fail(NODE_UNFIT, health.trouble)
         elif self._is_wanted(part, plan):  # The write may have hung.
-            part.descriptors = needed
-            health.descriptors += needed
-            part.start(plan, command)
+            self._begin(part, plan, command)
         else:
             self._parked.append((part, plan))
 
+    def _begin(self, part: Part, plan: Plan, command: Command | None) -> None:
+        part.descriptors = limits.descriptors_for(plan)
+        self._health.descriptors += part.descriptors
+        self._successors.note_begin(part.key)
+        part.start(plan, command)
+
     def _is_wanted(self, part: Part, plan: Plan) -> bool:
         """Return whether no daemon can have given the part up."""
-        if self._journal.is_attended and part.key not in self._claimed:
-            return False
+        is_claimed = part.key in self._claimed or not self._journal.is_attended
+        return is_claimed and self._may_start(plan)
+
+    def _may_start(self, plan: Plan) -> bool:
         if (moment := now()) >= self._start_by:
             return False
         if "lease" in plan:
@@ -232,12 +248,86 @@ class Supervisor:
 
     def _forget(self, key: Key) -> None:
         self._claimed.discard(key)
+        self._successors.give_back(key)
+        self._successors.close(key)
         if key in self._parts:
             # Its cores may be handed out at any moment, so it gets no grace.
             self._stale.add(key)
             self._parts[key].kill()
         else:
             self._journal.forget(key)
+
+    # Successors
+
+    def _handle_for_successor(self, request: protocol.SuccessorRequest) -> None:
+        key, journal = request.key, self._journal
+        if isinstance(request, Follow):
+            first = self._parts.get(request.after)
+            self._successors.add(request, is_queued=bool(first and first.state is State.WAITING))
+        elif isinstance(request, protocol.Recall):
+            self._successors.give_back(key)
+            self._release_reports()
+        elif key in self._parts or key in journal.records or journal.lacks_successors:
+            self._claim(protocol.Adopt(key, None))
+        else:
+            self._return(protocol.Returned(key, 0))
+
+    def _begin_successors(self) -> None:
+        """Begin those that are ready. One sync of the journal serves them all."""
+        successors, journal = self._successors, self._journal
+        batch = successors.ready[:_STARTS_PER_TURN]
+        del successors.ready[:_STARTS_PER_TURN]
+        records = {follow.key: self._record_of(follow) for follow in batch if self._admits(follow)}
+        try:
+            if records:
+                journal.begin_durably(*records.values())
+            is_on_disk = True
+        except OSError:  # An ordinary launch will find what is wrong.
+            is_on_disk = False
+        for follow in batch:
+            record = records.get(follow.key)
+            if record and is_on_disk and self._is_due(follow):  # The sync may have hung.
+                self._begin_successor(follow, record)
+                continue
+            if record:
+                journal.forget(follow.key)
+                journal.flush()
+            successors.give_back(follow.key)
+
+    def _admits(self, follow: Follow) -> bool:
+        needed, journal = limits.descriptors_for(follow.plan), self._journal
+        if journal.doubt or follow.key in self._parts or follow.key in journal.records:
+            return False
+        if len(follow.plan["tasks"]) > 1 and needed > limits.descriptor_budget():
+            return False
+        try:
+            if "lease" in follow.plan:
+                self._watchdog.start(self._lease_ends, self._tags)
+            return self._is_due(follow) and self._health.admits(needed)
+        except OSError:
+            return False
+
+    def _is_due(self, follow: Follow) -> bool:
+        return self._successors.is_in_time(follow) and self._may_start(follow.plan)
+
+    def _record_of(self, follow: Follow) -> Begun:
+        key, _, plan, _ = follow
+        tag = self._tags.of(key, leased="lease" in plan)
+        return Begun(key, tag, plan["tmpdir"], command_in(plan))
+
+    def _begin_successor(self, follow: Follow, record: Begun) -> None:
+        self._successors.take(follow)
+        self._claimed.add(follow.key)
+        part, at = self._add(follow.key, record.tag), time.time()
+        self._guard(part, self._begin, part, follow.plan, record.cleanup)
+        if not part.reports:
+            self._report(part, protocol.Began(part.key, at))
+        if not self._successors.follows(part.key):  # An agent is sent the next only after this.
+            self._release_reports()
+
+    def _return(self, returned: protocol.Returned) -> None:
+        self._release_reports()
+        self.outbox.append(returned)
 
     # Reports
 
@@ -249,9 +339,10 @@ class Supervisor:
             self._report_health(answers_check=False)
         if key in self._claimed:
             self._held.append(report)
-            if kind is not protocol.Started:
+            if not self._can_wait(report):
                 self._release_reports()
         if kind is protocol.Ended:
+            self._successors.note_end(key, is_well=not part.stop_signal)
             del self._parts[key]
             self._health.descriptors -= part.descriptors
             self.node.to_inspect.pop(part, None)
@@ -259,6 +350,13 @@ class Supervisor:
             if key in self._stale:
                 self._stale.remove(key)
                 self._journal.forget(key)
+
+    def _can_wait(self, report: Report) -> bool:
+        """Return whether no core would idle for want of the report. A part has about two."""
+        if type(report) is not protocol.Ended:
+            return type(report) in (protocol.Started, protocol.Began)
+        successors = self._successors
+        return successors.follows(report.key) and len(self._held) < 2 * len(successors.waiting)
 
     def _report_health(self, *, answers_check: bool) -> None:
         self._reported_trouble = self._health.trouble
@@ -272,14 +370,16 @@ class Supervisor:
 
     def idle_seconds(self) -> float:
         """Return the seconds until `turn` has work, unless a child or the daemon brings any."""
-        if self._queue or self.node.to_inspect:
+        if self._queue or self.node.to_inspect or self._successors.ready:
             return 0
-        moment = now()
-        left = min(self.node.next_alarm, self._lull_ends, self._next_round, moment + 3600) - moment
+        moment, alarm = now(), min(self.node.next_alarm, self._successors.next_due)
+        left = min(alarm, self._lull_ends, self._next_round, moment + 3600) - moment
         return left if left > 0 else 0
 
     def turn(self) -> None:
         node = self.node
+        if self._successors.ready:
+            self._begin_successors()
         for _ in range(min(len(self._queue), _STARTS_PER_TURN)):
             part, plan = self._queue.popleft()
             self._guard(part, self._start, part, plan)
@@ -294,6 +394,7 @@ class Supervisor:
                 self._inspect()
         elif node.to_inspect:
             self._inspect()
+        self._successors.expire(moment)
         if self._lease_ends:  # Only now, when what had to be frozen or killed has been.
             self._publish_lease(moment)
         if self._next_round == math.inf and (self._parts or not node.cgroups.is_tidy):
