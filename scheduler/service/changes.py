@@ -142,4 +142,6 @@ class Changes:
 
     def _no_longer_waits(self, job: int) -> ConflictError:
         state = "has started" if job in self._table.active else "has ended"
+        if job in self._table.successions.successors:
+            state = "may have started on a node that does not answer"
         return NotApplicableError(f"job {jobid.encode(job)} {state}; only a waiting job can change")

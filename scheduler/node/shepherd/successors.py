@@ -14,10 +14,10 @@ from .protocol import PATIENCE, Follow, Key, Returned
 class Successors:
     """Decides which successors may begin, and gives the others back through `post`."""
 
-    def __init__(self, post: Callable[[Returned], None]) -> None:
+    def __init__(self, post: Callable[[Returned], None], clock: Callable[[], float] = now) -> None:
         self.waiting: dict[Key, Follow] = {}  # in the order of their deadlines
         self.ready: list[Follow] = []  # of those
-        self._post = post
+        self._post, self._now = post, clock
         self._behind: dict[Key, Follow] = {}  # the same, by predecessor
         # For each part that has begun of late, until when a successor may. The soonest is first.
         self._open_until: dict[Key, float] = {}
@@ -48,7 +48,7 @@ class Successors:
             self.ready.append(follow)
 
     def is_in_time(self, follow: Follow) -> bool:
-        return now() < min(follow.until, self._open_until.get(follow.after, 0))
+        return self._now() < min(follow.until, self._open_until.get(follow.after, 0))
 
     def take(self, follow: Follow) -> None:
         """Remove a successor that begins."""
@@ -56,7 +56,7 @@ class Successors:
         self.close(follow.after)
 
     def note_begin(self, key: Key) -> None:
-        self._open_until[key] = now() + PATIENCE
+        self._open_until[key] = self._now() + PATIENCE
 
     def note_end(self, key: Key, *, is_well: bool) -> None:
         if not (is_well and key in self._open_until):

@@ -214,12 +214,12 @@ class Shepherd(Runner):
 class Machine:
     """A node: its cable, its shepherd and, between `start` and `stop`, its agent."""
 
-    def __init__(self, fleet, name, **options):
+    def __init__(self, fleet, name, shepherd=Shepherd, **options):
         self.name, self._fleet, self._options = name, fleet, AgentOptions(**options)
         self.state = fleet.state.with_name(name)
         self.state.mkdir()
         self.cable = Cable(fleet.network, fleet.time)
-        self.shepherd = Shepherd(self.state, fleet.time)
+        self.shepherd = shepherd(self.state, fleet.time)
         self.agent = None
 
     @property
