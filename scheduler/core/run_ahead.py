@@ -58,6 +58,9 @@ class _Streak:
     length: int = 0
     seconds: float = 0.0  # that its latest jobs have taken, on average
     successions: dict[Succession, None] = field(default_factory=dict)
+    # The job that had to stay in the queue, and that queue's length. Looking behind it again would
+    # call for another pass, for ever.
+    stand_in: tuple[int, int] | None = None
 
 
 class RunAhead:
@@ -247,7 +250,8 @@ class RunAhead:
         fed: dict[Succession, list[Successor]] = {}
         with scheduler.as_if_ended(hungry[0].holder) as queue:
             job = queue.first_of_all()
-            job = job if job and _can_follow(job, streak.model) else None
+            is_stand_in = job and streak.stand_in == (job.id, scheduler.view.waiting)
+            job = job if job and not is_stand_in and _can_follow(job, streak.model) else None
             while job and hungry and dealt < most:
                 succession = min(hungry, key=lambda each: len(each.successors))
                 if len(succession.successors) >= depth:
@@ -258,7 +262,8 @@ class RunAhead:
                 scheduler.dequeue(job)
                 first = queue.first_of_all()
                 if not _can_follow(first, job) if first else scheduler.has_room_for(job):
-                    scheduler.enqueue(job)  # It stays, to stand in for the others.
+                    scheduler.enqueue(job)
+                    streak.stand_in = job.id, scheduler.view.waiting
                     break
                 fed.setdefault(succession, []).append(self._add(succession, job))
                 job, dealt = first, dealt + 1
