@@ -4,50 +4,39 @@ A job that stays on the daemon's machine writes its kept output itself. Of any o
 part that runs here is spooled, so that the file has a single writer.
 """
 
+import asyncio
+import contextlib
+import os
 from collections import defaultdict
-from collections.abc import Awaitable
-from collections.abc import Callable
-from collections.abc import Collection
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import TypeVar
+
 from msgspec import Raw
+
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
 from skerry.scheduler.fleet.hub import nodes
 from skerry.scheduler.fleet.hub.membership import NodeRegistry
 from skerry.scheduler.fleet.hub.output import OutputCollector
-from skerry.scheduler.fleet.protocol import Request
-from skerry.scheduler.fleet.protocol import User
+from skerry.scheduler.fleet.protocol import Request, User
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.events import PartEnded
-from skerry.scheduler.model.events import PartFailed
-from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.model.events import PartReturned
-from skerry.scheduler.model.events import Report
-from skerry.scheduler.model.events import open_parts
+from skerry.scheduler.model.events import (
+    PartEnded,
+    PartFailed,
+    PartKey,
+    PartReturned,
+    Report,
+    open_parts,
+)
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import Halt
-from skerry.scheduler.model.parts import HeldGpus
-from skerry.scheduler.model.parts import Host
-from skerry.scheduler.model.parts import Launch
-from skerry.scheduler.model.parts import Lines
-from skerry.scheduler.model.parts import Live
-from skerry.scheduler.model.parts import NodeLaunch
+from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Live, NodeLaunch
 from skerry.scheduler.node.accounts import account
-from skerry.scheduler.node.launch import layout
-from skerry.scheduler.node.launch import output
-from skerry.scheduler.node.launch.layout import hostfile_path
-from skerry.scheduler.node.launch.layout import split
+from skerry.scheduler.node.launch import layout, output
+from skerry.scheduler.node.launch.layout import hostfile_path, split
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
-from typing import TypeVar
-import asyncio
-import contextlib
-import os
 
 _ASK_AGAIN_SECONDS = 0.5
 _PARTS_AT_ONCE = 128  # Each is a message, which takes some 50 µs to make.

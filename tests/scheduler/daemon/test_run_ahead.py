@@ -50,7 +50,7 @@ def why(rig, job):
 
 
 def after(job):
-    return {"dependencies": [{"scheme": "afterok", "value": jobid.encode(job)}]}
+    return {"dependencies": [f"afterok:{jobid.encode(job)}"]}
 
 
 def test_a_node_is_never_let_begin_a_successor_once_a_request_stops_waiting():
@@ -61,7 +61,7 @@ def test_distinct_commands_follow_one_another_and_share_commits(rig):
     jobs = rig.sweep(*(work(name=f"job-{number}") for number in range(200)))
     rig.finish()
     assert share_of_successors(rig) > 0.8
-    assert rig.daemon.counters.started == 200 > 2 * rig.daemon.counters.commits.count
+    assert rig.daemon.counters.started == 200 > 2 * sum(rig.daemon.counters.commits.counts)
     assert all(rig.steps(job) == A_RUN for job in jobs)
     rig.check_history(jobs)
 
@@ -161,8 +161,7 @@ def test_a_dependant_that_goes_first_gets_the_grant_that_releases_it(own):
 
 
 def test_a_job_that_collects_a_sweep_does_not_slow_it(own):
-    dependencies = [{"scheme": "afterok", "value": "#part"}]
-    own.sweep(*[work(name="part")] * 100, work(dependencies=dependencies))
+    own.sweep(*[work(name="part")] * 100, work(dependencies=["afterok:#part"]))
     own.finish()
     assert share_of_successors(own) > 0.7
 

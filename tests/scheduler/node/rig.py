@@ -138,7 +138,7 @@ class Rig:
         self.runner = None
         self.reports = []
 
-    def open(self, adopt=(), pinned=False, grace=0.3, shepherds=1, **settings):
+    def open(self, adopt=(), successors=(), pinned=False, grace=0.3, shepherds=1, **settings):
         """`adopt` holds the arguments for each job to adopt."""
         self.close()
         self.reports = []
@@ -148,6 +148,8 @@ class Rig:
         self.loop.run_until_complete(self.runner.open(self.reports.append))
         for arguments in adopt:
             self.runner.adopt(*arguments)
+        for key in successors:
+            self.runner.reclaim(key)
         self.runner.adopted()
         self.loop.run_until_complete(asyncio.sleep(0))
         return self

@@ -19,17 +19,18 @@ KEY = PartKey(7, 1, 0)
 FORMATS = [
     (
         protocol.Request,
-        """launch key plan; adopt key plan; forget key; stop key signal least_grace;
-        warn key signal; kill key type note; disown key; pass key round pairs;
+        """launch key plan; adopt key plan; forget key; follow key after plan until; recall key;
+        reclaim key; stop key signal least_grace; warn key signal;
+        kill key type note; disown key; pass key round pairs;
         open contains directory lineage temporary mark; adopted; renew until; check until; giveup;
         inspect number jobs; errand uid group umask read empty append until number""",
     ),
     (
         protocol.Reply,
-        """started key at; failed key at type note bad_cpus; noted key note is_loss;
+        """began key at; started key at; failed key at type note bad_cpus; noted key note is_loss;
         barrier key round pairs parties; ended key at status notes usage spooled;
-        hello version revision; busy pid;
-        opened keys journal_incomplete abilities ended former_state has_instances;
+        returned key until; hello version revision; busy pid;
+        opened keys journal_incomplete abilities ended former_state has_instances lacks_successors;
         health trouble answers_check; answer number parts; erranddone number error text unwritten;
         rejected what""",
     ),
@@ -44,11 +45,10 @@ FORMATS = [
 @pytest.mark.parametrize(("union", "forms"), FORMATS, ids=["requests", "replies", "records"])
 def test_every_message_has_its_form_and_survives_being_cut_anywhere(union, forms):
     codec, unread = protocol.Codec(union), bytearray()
-    sent = [
-        kind(*(KEY if name == "key" else name for name in kind._fields)) for kind in get_args(union)
-    ]
+    keys = "key", "after"
+    sent = [kind(*(KEY if f in keys else f for f in kind._fields)) for kind in get_args(union)]
     line = codec.encode(sent)
-    expected = [[[*KEY] if w == "key" else w for w in form.split()] for form in forms.split(";")]
+    expected = [[[*KEY] if w in keys else w for w in form.split()] for form in forms.split(";")]
     assert json.loads(line) == expected
     received = [one for byte in line for one in codec.decode(bytes([byte]), unread)]
     assert [(type(one), one) for one in received] == [(type(one), one) for one in sent]

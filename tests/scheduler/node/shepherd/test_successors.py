@@ -1,0 +1,133 @@
+"""A real shepherd's successors. On a slow machine it returns any, so some tests try until one runs."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from skerry.scheduler.model.events import PartBegan, PartEnded, PartReturned, PartStarted
+from skerry.scheduler.node.launch.layout import split
+from skerry.scheduler.node.shepherd.journal import Begun, Journal
+from tests.scheduler.node.rig import is_alive, job, keys
+
+pytestmark = pytest.mark.slow
+
+
+def key(launch):
+    return keys(launch)[0]
+
+
+def line_up(node, first, *others):
+    node.runner.launch(first)
+    for before, launch in zip((first, *others), others, strict=False):
+        node.runner.hand_over(*split(launch), key(before))
+
+
+def is_returned(node, launch):
+    """Wait until the successor is returned, or has begun."""
+    return isinstance(node.until(lambda: first_report(node, launch)), PartReturned)
+
+
+def first_report(node, launch):
+    return next((report for report in node.reports if report.part == key(launch)), None)
+
+
+def until_one_begins(node, *command, **fields):
+    """Return a predecessor, and a successor that has begun."""
+    for _ in range(200):
+        line_up(node, first := job(["true"]), second := job(*command, **fields))
+        if not is_returned(node, second):
+            return first, second
+    raise AssertionError("every successor was returned")
+
+
+def as_after_a_reboot(node, damage=bytes):
+    path = node.state / "shepherd" / "journal"
+    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+    path.write_bytes(damage(path.read_bytes().replace(boot, b"an earlier boot")))
+
+
+def test_a_successor_begins_once_its_predecessor_has_ended(node):
+    first, second = until_one_begins(node, "echo ran")
+    assert node.wait(second).stdout == "ran\n"
+    assert node.heard(PartEnded, key(first)).at <= node.heard(PartStarted, key(second)).at
+
+
+@pytest.mark.parametrize("first", ["exec sleep 100", "sleep 100 & exit", ["no-such-program"]])
+def test_successors_are_returned_unless_all_of_the_predecessor_is_gone_soon(node, tmp_path, first):
+    others = [job(f"touch {tmp_path}/ran") for _ in range(3)]
+    line_up(node, job(first), *others)
+    assert all(is_returned(node, launch) for launch in others)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_returned_job_can_be_launched_under_the_same_key(node):
+    line_up(node, job("exec sleep 100"), second := job("echo once"))
+    node.runner.recall(key(second))
+    assert is_returned(node, second)
+    assert node.run(second).stdout == "once\n"
+
+
+def test_a_successor_that_waits_for_its_files_is_known_to_have_begun(node, tmp_path):
+    os.mkfifo(tmp_path / "input")
+    _, second = until_one_begins(node, "cat", stdin=str(tmp_path / "input"))
+    assert isinstance(first_report(node, second), PartBegan)
+    (tmp_path / "input").write_text("late")
+    assert node.wait(second).stdout == "late"
+
+
+def test_successors_are_taken_back_from_a_frozen_shepherd_which_then_begins_none(node, tmp_path):
+    os.kill(node.shepherd, signal.SIGSTOP)
+    try:
+        line_up(node, first := job(["true"]), second := job(f"echo ran >>{tmp_path}/ran"))
+        assert is_returned(node, second)
+    finally:
+        os.kill(node.shepherd, signal.SIGCONT)
+    node.wait(first)
+    node.run(second)
+    assert (tmp_path / "ran").read_text() == "ran\n"
+    assert sum(isinstance(report, PartReturned) for report in node.reports) == 1
+
+
+def test_the_successors_of_a_killed_shepherd_are_returned(node):
+    node.run(job(["true"]))
+    os.kill(node.shepherd, signal.SIGSTOP)
+    line_up(node, job("exec sleep 100"), second := job("echo ran"))
+    node.kill_shepherd()
+    assert is_returned(node, second) and not node.output(second)
+
+
+@pytest.mark.parametrize(
+    ("damage", "is_certain"),
+    [(bytes, True), (lambda data: data + b'[["forg\0\0\0', True), (lambda _: b"", False)],
+    ids=["whole", "torn", "empty"],
+)
+def test_after_a_reboot_only_the_successors_on_record_are_lost(node, damage, is_certain):
+    _, begun = until_one_begins(node, "exec sleep 100")
+    node.close()
+    node.kill_shepherd()
+    as_after_a_reboot(node, damage)
+    Journal(node.state / "shepherd").compact()  # as a shepherd that no daemon reached would
+
+    node.open(successors=[key(begun), key(waiting := job("echo ran"))])
+
+    assert node.wait(begun).failure.type == "lost"
+    assert is_returned(node, waiting) == is_certain and not node.output(waiting)
+
+
+def test_a_successor_is_in_doubt_once_the_journal_has_been_deleted(node):
+    node.close()
+    node.until(lambda: not is_alive(node.shepherd))
+    (node.state / "shepherd" / "journal").unlink()
+    node.open(successors=[key(launch := job("echo ran"))])
+    assert node.wait(launch).failure.type == "lost"
+
+
+def test_the_record_of_a_successor_is_synced_over_what_was_written_ahead(tmp_path, monkeypatch):
+    synced, journal = [], Journal(tmp_path)
+    monkeypatch.setattr(os, "fdatasync", lambda _: synced.append(journal.path.read_bytes()))
+    for number in 1, 2:
+        journal.begin_durably(Begun((number, 1, 0), 1, "", None))
+    assert [text.count(b"begun") for text in synced] == [1, 2]
+    assert len(synced[0]) == len(synced[1])
