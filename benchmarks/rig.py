@@ -30,9 +30,10 @@ class Daemon:
     def __init__(
         self, directory: Path, options: Sequence[object], python: str = sys.executable
     ) -> None:
+        self.state = directory / "state"
         command = [python, "-m", "skerry.api.cli", "serve", "--listen", "127.0.0.1:0"]
         self.process = subprocess.Popen(
-            [*command, "--state", str(directory / "state"), *map(str, options)],
+            [*command, "--state", str(self.state), *map(str, options)],
             env=os.environ | {"SKERRY_TOKEN": TOKEN} | dict.fromkeys(_SOCKETS, str(directory)),
             stdout=subprocess.PIPE,
             text=True,

@@ -124,11 +124,10 @@ class LocalRunner(Runner):
         self._client_for(launch, plan).launch(launch.key, plan)
 
     def hand_over(self, launch: NodeLaunch, after: PartKey) -> None:
-        if self._backlog is not None or isinstance(plan := self._plan(launch), str):
-            self._return(launch.key)
+        key, plan = launch.key, self._plan(launch) if self._backlog is None else "it is not open"
         # Another shepherd than its predecessor's refuses it, and so gets the grant's next job.
-        elif not self._client_for(launch, plan).hand_over(launch.key, plan, after):
-            self._return(launch.key)
+        if isinstance(plan, str) or not self._client_for(launch, plan).hand_over(key, plan, after):
+            self._return(key)
 
     def recall(self, part: PartKey) -> None:
         self._send(protocol.Recall(part))

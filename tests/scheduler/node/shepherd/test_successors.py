@@ -1,4 +1,4 @@
-"""A real shepherd's successors. On a slow machine it returns any, so some tests try until one runs."""
+"""A real shepherd's successors. A slow machine has any returned, so some tests try many times."""
 
 import os
 import signal
