@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import groupby
 from math import inf
 
 from skerry.jobspec import jobid
@@ -207,15 +208,18 @@ class JobTable:
         return Halt(int(number), self.longest_grace(job) if job.attributes.nested else 0)
 
     def add(self, jobs: Sequence[Job]) -> None:
-        """Add jobs with equal attributes, oldest first. None is in any queue yet."""
-        attributes, ids = jobs[0].attributes, [job.id for job in jobs]
+        """Add jobs of one instance, oldest first. None is in any queue yet."""
+        ids, start = [job.id for job in jobs], 0
         self.active.update(zip(ids, jobs, strict=True))
         self.arriving.update(ids)
-        self.dependencies.namesakes.add(attributes, ids)
-        if attributes.parent:
-            self.nested[attributes.parent].jobs.update(zip(ids, jobs, strict=True))
-        for job in jobs if attributes.together else ():
-            self.scheduler_of(job).join_group(job)
+        if parent := jobs[0].attributes.parent:
+            self.nested[parent].jobs.update(zip(ids, jobs, strict=True))
+        for attributes, alike in groupby([job.attributes for job in jobs]):
+            stop = start + len(list(alike))
+            self.dependencies.namesakes.add(attributes, ids[start:stop])
+            for job in jobs[start:stop] if attributes.together else ():
+                self.scheduler_of(job).join_group(job)
+            start = stop
 
     def restore(self, jobs: Sequence[Job], now: float) -> None:
         """Add stored jobs as `add` takes them, and book what those that run hold."""

@@ -85,7 +85,7 @@ _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing co
 # In the agenda's units: a line of the event log, a job that is queued, a message to or from a node.
 _COST_OF_ENTRY, _COST_OF_ARRIVAL, COST_OF_PART = 5, 2, 8
 _LOOKED_UP_AT_ONCE = 100  # of one job's dependencies
-_attributes = attrgetter("attributes")
+_parent = attrgetter("attributes.parent")
 
 
 class InvalidTransitionError(Exception):
@@ -157,8 +157,7 @@ class Transitions:
         """Make the jobs active at once, and let them enter their queues by the agenda."""
         table, by_instance = self._table, dict[int, list[Job]]()
         self._outcomes.update(submitted.outcomes)
-        for attributes, alike in groupby(submitted.jobs, _attributes):
-            parent = attributes.parent
+        for parent, alike in groupby(submitted.jobs, _parent):
             if parent and (parent not in table.nested or table.nested[parent].is_closed):
                 for job in alike:
                     self._turn_away(job)
@@ -226,7 +225,7 @@ class Transitions:
     def restore(self, stored: JobsSubmitted, memos: Mapping[int, Memo], now: float) -> None:
         """Take back stored jobs, and put on the agenda what was still to be done about them."""
         table = self._table
-        for _, alike in groupby(stored.jobs, _attributes):
+        for _, alike in groupby(stored.jobs, _parent):
             table.restore(list(alike), now)
         for job in stored.jobs:
             if memo := memos.get(job.id):

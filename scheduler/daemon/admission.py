@@ -38,14 +38,14 @@ async def validate(
     rules = instance.scheduler.view.rules
     has_rules = bool(rules.queues or rules.user_caps)
     has_defaults = bool(rules.queues) or rules.grace is not None
-    jobspecs: list[Jobspec] = []
-    checked: set[Hashable] = set()
+    jobspecs, checked = submission.jobspecs, set[Hashable]()
     collisions, has_dependencies = None, False
-    for index, jobspec, copies in runs(submission.jobspecs):
+    for index, jobspec, copies in runs(jobspecs):
         if index and time_slice.is_over:
             await _pause(time_slice, index)
         if has_defaults or jobspec.queue is not None or jobspec.warnings:
             jobspec = with_defaults(jobspec, table, submission.parent, index)
+            jobspecs[index : index + copies] = [jobspec] * copies
         if jobspec.shell.stdout.path or jobspec.shell.stderr.path:
             collisions = collisions or Collisions()
             collisions.add(index, jobspec, copies)
@@ -59,9 +59,8 @@ async def validate(
             checked.add(asked)
             if is_ruled or instance.explainer.why_never(jobspec.request):
                 _check_satisfiable(submission, instance, jobspec, index)
-        jobspecs += [jobspec] * copies
-    shared_files = await _shared_files(collisions, time_slice) if collisions else {}
-    submission = submission._replace(jobspecs=jobspecs, shared_files=shared_files)
+    if collisions:
+        submission = submission._replace(shared_files=await _shared_files(collisions, time_slice))
     if submission.together:
         _check_group(jobspecs)
         request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)

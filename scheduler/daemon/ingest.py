@@ -30,6 +30,7 @@ _Write = Callable[[], object]
 # Of one batch, and of one piece. A job weighs 1, as does a dependency, and takes some 10 µs.
 _MOST_WEIGHT = 2500
 _BYTES_A_WEIGHT = 512
+_FREED_AT_ONCE = 10_000
 _IDS_TO_SPARE = 1 << 26  # for other submissions, below a staged one. It is 4 ms of their clock.
 _labels = count(secrets.randbits(62))  # far from those of earlier daemons
 _terms_of = attrgetter("queue", "nested", "retry", "preemptible_after", "grace", "waits")
@@ -218,6 +219,9 @@ class SubmissionBatch:
                 await self._is_answered.wait()
             self._last_id, self._stays_below = max(self._last_id, ids.stop - 1), False
         await self._tidy()
+        while entry.submission.jobspecs:  # Freeing takes a twentieth of the time of reading.
+            del entry.submission.jobspecs[-_FREED_AT_ONCE:]
+            await asyncio.sleep(0)
 
     async def _store_pieces(self, entry: _Entry, ids: range) -> None:
         def write(start: int, stop: int) -> None:
@@ -286,18 +290,23 @@ def _pieces(submission: Submission) -> Iterator[tuple[int, int]]:
 
 
 def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
-    """Yield the jobs of a validated submission, with consecutive ids from `first` on."""
+    """Yield the jobs of a validated submission, with consecutive ids from `first` on.
+
+    They get copies of names and durations. Python can give no memory back to the system that lies
+    near an object still in use, so the originals would pin all that the jobspecs took.
+    """
     urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
     copies, last_terms = submission.copies or repeat(None), None
     for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
         if jobspec is not previous:
-            previous, stored, request, limit = jobspec, id, jobspec.request, jobspec.duration
+            previous, stored, request = jobspec, id, jobspec.request
+            limit = jobspec.duration + 0.0
             shell, files = jobspec.shell, submission.shared_files.get(id - first)
             if (terms := (_terms_of(jobspec), not jobspec.dependencies, files)) != last_terms:
                 attributes = _interned(_attributes(jobspec, submission, id - first, first))
                 last_terms = terms
             elif jobspec.name != attributes.name:
-                attributes = attributes.renamed(jobspec.name)
+                attributes = attributes.renamed(jobspec.name.encode().decode())
             awaited = _dependencies(submission, id - first, first) if attributes.depends else ()
         yield Job(
             id=id,

@@ -27,7 +27,9 @@ class Idempotency(NamedTuple):
 class Submission(NamedTuple):
     """The jobs of one request. All are accepted, or none."""
 
-    jobspecs: Sequence[Jobspec]  # one a job; copies repeat the same object
+    # One a job; copies repeat the same object. So that none is held twice, or for longer than is
+    # needed, the daemon changes this list: it applies defaults, and empties a long one once stored.
+    jobspecs: list[Jobspec]
     user: User
     urgency: int = DEFAULT_URGENCY
     tags: Sequence[str] = ()

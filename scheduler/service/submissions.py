@@ -2,9 +2,8 @@
 
 import asyncio
 import hashlib
-import mmap
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
@@ -15,6 +14,7 @@ from skerry.scheduler.core.fit import FIRST_ID, DryRun, Trial
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import admission, ingest, placement
 from skerry.scheduler.daemon.daemon import Daemon
+from skerry.scheduler.host.memory import resident_bytes
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Together
@@ -45,7 +45,7 @@ Retry = tuple[str, bytes] | None
 class Bulk(NamedTuple):
     """Jobs that are submitted in one request: all of them, or none."""
 
-    jobspecs: Sequence[Jobspec]  # one a job; copies repeat the same object
+    jobspecs: list[Jobspec]  # as in a `Submission`
     copies: Sequence[int] | None = None  # each job's SKERRY_JOB_CC
     together: Together | None = None
     max_running: int = 0
@@ -65,7 +65,7 @@ class SubmissionService:
     async def submit(
         self, caller: Caller, jobspec: Jobspec, options: SubmitOptions, retry: Retry = None
     ) -> JobView:
-        bulk = Bulk((jobspec,))
+        bulk = Bulk([jobspec])
         submission = self._submission(caller, bulk, options, retry, "/v1/jobs")
         (id,) = await self._submit(submission, bulk)
         job = self._store.reader.job(id)
@@ -76,8 +76,11 @@ class SubmissionService:
         self, caller: Caller, bulk: Bulk, options: SubmitOptions, retry: Retry = None
     ) -> SubmittedView:
         submission = self._submission(caller, bulk, options, retry, "/v1/jobs/bulk")
+        # One of each that bears on the warnings, before the daemon changes the list.
+        samples = {(j.warnings, j.queue): j for j in bulk.jobspecs if j.warnings or j.queue}
         ids = await self._submit(submission, bulk)
-        return {"ids": jobid.encode_all(ids), "warnings": self._warnings(submission)}
+        warnings = self._warnings(samples.values(), submission.parent)
+        return {"ids": jobid.encode_all(ids), "warnings": warnings}
 
     async def fit(self, caller: Caller, bulk: Bulk, options: FitOptions) -> FitView:
         """Say whether the jobs would start now, and change nothing.
@@ -108,8 +111,8 @@ class SubmissionService:
         if retry:  # Digests are stored, so how they are made must never change.
             key, document = retry
             asked = route + (f" in {parent}" if parent else ""), options.urgency, tags
-            digest = hashlib.sha256(repr(asked).encode() + document).digest()
-            idempotency = Idempotency(key, digest)
+            (digest := hashlib.sha256(repr(asked).encode())).update(document)
+            idempotency = Idempotency(key, digest.digest())
         return Submission(
             jobspecs=bulk.jobspecs,
             user=caller.user,
@@ -129,20 +132,19 @@ class SubmissionService:
         except JobFaultError as error:
             raise _located(error, bulk) from None
 
-    def _warnings(self, submission: Submission) -> list[str]:
-        jobspecs = submission.jobspecs
+    def _warnings(self, jobspecs: Collection[Jobspec], parent: int) -> list[str]:
         warnings = dict.fromkeys(fault for jobspec in jobspecs for fault in jobspec.warnings)
         if not self._table.top.scheduler.view.rules.queues and any(j.queue for j in jobspecs):
             warnings[NO_QUEUES] = None
-        if NO_TIME_LIMIT in warnings and self._all_get_a_limit(submission):
+        if NO_TIME_LIMIT in warnings and self._all_get_a_limit(jobspecs, parent):
             del warnings[NO_TIME_LIMIT]
-        return [str(fault) for fault in warnings][:_MOST_WARNINGS]
+        return [str(fault) for fault in islice(warnings, _MOST_WARNINGS)]
 
-    def _all_get_a_limit(self, submission: Submission) -> bool:
+    def _all_get_a_limit(self, jobspecs: Iterable[Jobspec], parent: int) -> bool:
         """Whether a queue or the instance gives a time limit to each job that warns of none."""
-        by_queue = {j.queue: j for j in submission.jobspecs if NO_TIME_LIMIT in j.warnings}
-        return self._table.instance(submission.parent) is None or not any(
-            NO_TIME_LIMIT in admission.with_defaults(each, self._table, submission.parent).warnings
+        by_queue = {j.queue: j for j in jobspecs if NO_TIME_LIMIT in j.warnings}
+        return self._table.instance(parent) is None or not any(
+            NO_TIME_LIMIT in admission.with_defaults(each, self._table, parent).warnings
             for each in by_queue.values()
         )
 
@@ -190,9 +192,9 @@ class WorkBudget:
         """Raise TooCostlyError if the budget is spent. `done` counts the jobspecs so far."""
         if self._slice.is_over:
             self._slice.renew()
-            self._memory = self._memory or _resident_bytes()  # Most requests never get here.
+            self._memory = self._memory or resident_bytes()  # Most requests never get here.
             is_slow = self._slice.is_exhausted
-            if is_slow or _resident_bytes() - self._memory > limits.DECODE_BYTES:
+            if is_slow or resident_bytes() - self._memory > limits.DECODE_BYTES:
                 raise TooCostlyError(
                     f"the first {done:,} jobspecs took all the {'time' if is_slow else 'memory'} "
                     "that one request may; send fewer at once"
@@ -204,10 +206,6 @@ async def _go_on(time_slice: TimeSlice) -> None:
         message = "trying these jobs took all the time that one request may; send fewer at once"
         raise TooCostlyError(message)
     await time_slice.pause()
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
 
 
 def _located(error: JobFaultError, bulk: Bulk) -> JobspecError:

@@ -1,7 +1,7 @@
 """Writing jobs, and the core's other facts, to the store."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby, starmap
+from itertools import chain, groupby, islice, starmap
 from operator import itemgetter
 from typing import assert_never
 
@@ -20,12 +20,11 @@ from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_jso
 
 _Change = tuple[JobSnapshot, Memo, Place]
 
+_ROWS_A_STATEMENT = 100  # Old versions of SQLite bind 999 values at most.
 _MEMBERS_A_ROW = 1000  # To read one member's values is to decode its whole row.
 
-_ADD_SUBMISSION = (
-    "INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, ''))"
-)
-_ADD_TEMPLATE = "INSERT INTO templates VALUES (?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''))"
+_SUBMISSION = "(?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, ''))"
+_TEMPLATE = "(?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''))"
 _RUN = "jobs (id, more, jobspec, state, t_submit)"
 # SQLite makes these rows faster than they can be bound one by one.
 _ADD_RUNS = f"""
@@ -77,7 +76,10 @@ class Writer:
 
     def add_jobspecs(self, rows: Iterable[tuple[int, bytes, bytes]]) -> None:
         """Add jobspecs, each as an id, a summary and a document."""
-        self._db.executemany("INSERT INTO jobspecs VALUES (?, ?, ?)", rows)
+        # sqlite3 searches for an adapter each time it binds bytes, but not for a bytearray.
+        self._insert(
+            "jobspecs", "(?, ?, ?)", ((id, bytearray(a), bytearray(b)) for id, a, b in rows)
+        )
 
     def add_templates(
         self, firsts: Iterable[tuple[Job, int, int]], kind_of: Callable[[Job], int]
@@ -88,16 +90,14 @@ class Writer:
         for job, number, submission in firsts:
             attributes = job.attributes
             if (all_but_names := attributes[2:]) != last:
-                last, terms = (
-                    all_but_names,
-                    (attributes.queue or "", codec.encode_attributes(attributes) or ""),
-                )
+                encoded = codec.encode_attributes(attributes.renamed(""))  # for its cache's sake
+                last, terms = all_but_names, (attributes.queue or "", encoded or "")
             key = id(job.request), job.exit_timeout, job.exit_on_error  # Hashing a request is slow.
             if (kind := kinds.get(key)) is None:
                 kind = kinds[key] = kind_of(job)
             own = job.id, job.id + number - 1, submission, kind, job.duration, attributes.name
             rows.append(own + terms)
-        self._db.executemany(_ADD_TEMPLATE, rows)
+        self._insert("templates", _TEMPLATE, rows)
 
     def set_staged_ids(self, ids: range) -> None:
         """Note the ids whose jobspecs are stored ahead of their jobs."""
@@ -124,10 +124,17 @@ class Writer:
                 )
             )
             self._add_extras(submission, first, len(jobs))
-        self._db.executemany(_ADD_SUBMISSION, submissions)
+        self._insert("submissions", _SUBMISSION, submissions)
         for t_submit, at_once in groupby(batch, key=lambda each: each[1][0].t_submit):
             lists = [jobs for _, jobs in at_once]
             self._db.execute(_ADD_RUNS, (t_submit, lists[0][0].id, lists[-1][-1].id))
+
+    def _insert(self, table: str, marks: str, rows: Iterable[tuple[object, ...]]) -> None:
+        """Insert rows, many to a statement, which halves their cost."""
+        sql, rest = f"INSERT INTO {table} VALUES {marks}", iter(rows)
+        while len(some := list(islice(rest, _ROWS_A_STATEMENT))) == _ROWS_A_STATEMENT:
+            self._db.execute(sql + f", {marks}" * (len(some) - 1), list(chain.from_iterable(some)))
+        self._db.executemany(sql, some)
 
     def _add_extras(self, submission: Submission, first: int, count: int) -> None:
         """Add the rows that only some submissions have."""
@@ -149,7 +156,7 @@ class Writer:
 
     def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
         rows = ((id, msgspec.json.encode(listed)) for id, listed in by_jobspec.items())
-        self._db.executemany("INSERT INTO dependencies VALUES (?, ?, 0)", rows)
+        self._insert("dependencies", "(?, ?, 0)", rows)
 
     def update_jobs(
         self,

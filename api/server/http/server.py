@@ -24,6 +24,7 @@ from skerry.api.server.http.unix_socket import UnixSocket, kept_socket
 from skerry.api.server.settings import Settings
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.collector import keep_collections_short
+from skerry.scheduler.host.memory import give_memory_back
 from skerry.scheduler.model.views.nodes import ResourceListingView
 from skerry.scheduler.runtime import Home, Runtime, join_token_file, open_home, open_runtime
 from skerry.scheduler.service import limits
@@ -132,10 +133,12 @@ class Server(uvicorn.Server):
         """Serve until `stop` is called. Raise what crashed the daemon, if that came first."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         collector = asyncio.create_task(keep_collections_short(self._jobs))
+        trimmer = asyncio.create_task(give_memory_back(self._jobs))
         try:
             await self.serve(sockets=[])
         finally:
             collector.cancel()
+            trimmer.cancel()
         if self._daemon.crashed.done():
             self._daemon.crashed.result()
 

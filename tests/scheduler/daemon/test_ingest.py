@@ -70,18 +70,18 @@ def test_nobody_sees_the_pieces_and_a_small_submission_goes_first(in_process):
 def test_a_crash_between_pieces_leaves_no_row_and_the_retry_works(in_process):
     rig = in_process()
     rig.submit()
-    before, submission = rows(rig), sweep(rig, idempotency=Idempotency("key", b""))
+    before, key = rows(rig), Idempotency("key", b"")
 
     async def break_disk():
         rig.break_disk()
 
-    error, _ = half_staged(rig, submission, break_disk)
+    error, _ = half_staged(rig, sweep(rig, idempotency=key), break_disk)
     assert isinstance(error, StoreError)
     assert rows(rig) != before
     rig.restart(kill=True)
 
     assert rows(rig) == before
-    assert len(rig.run(rig.daemon.submit(submission))) == COUNT
+    assert len(rig.run(rig.daemon.submit(sweep(rig, idempotency=key)))) == COUNT
 
 
 def test_what_a_failing_disk_kept_is_deleted_by_the_next_large_submission(in_process):
