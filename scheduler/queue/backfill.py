@@ -50,7 +50,6 @@ POLICIES = tuple(policy.name for policy in _POLICIES)
 _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8  # beyond what the matcher counts
 _COST_OF_RESERVATION = 20
-_USERS_PER_UNIT = 8  # whose order is compared after a start
 _LEAST_PATIENCE = 2  # restarts in a row
 _REACH = 2500  # The pass after those may try so much more, which mostly spares a scout.
 # The most work that is thrown away although it is still sound. It is well within one pass, since
@@ -84,6 +83,7 @@ class BackfillScheduler:
         self.resources, self.view = state.resources, QueueView(state)
         self.resources.on_outage = self._start_over
         self._scout: BackfillScheduler | None = None
+        self._is_waking = False  # The last pass only ended pauses.
 
     def copy(self, now: float) -> "BackfillScheduler":
         """Return a scheduler on which to try new jobs. It shares the jobs, and changes none."""
@@ -96,7 +96,11 @@ class BackfillScheduler:
     def has_work(self) -> bool:
         """Whether a pass has a job to try, a reservation to make or jobs to describe."""
         front = self._state.reservations
-        if self._scout or (front.deferred and (self.keeps_estimates or front.is_cold)):
+        if (
+            self._scout
+            or self._is_waking
+            or (front.deferred and (self.keeps_estimates or front.is_cold))
+        ):
             return True
         return self._next() is not None or not self._state.pending.is_described
 
@@ -213,6 +217,7 @@ class BackfillScheduler:
         state, resources, moved = self._state, self.resources, rebooking.finish()
         resources.take_over(rebooking.resources)
         state.sizes.forget()
+        self._preemption.abandon()
         state.parking.reset(at_caps_too=True)
         state.pending.forget_rows()
         state.parking = Parking(resources, state.pending, state.quotas, state.sizes)
@@ -231,7 +236,8 @@ class BackfillScheduler:
         state.clock_offset += by
         state.fairshare.shift(by)
         self._preemption.shift(by)
-        self._backoff.reset_alarms()
+        self._backoff.shift(by)
+        self._preemption.abandon()
         self._start_over()
 
     def schedule(self, now: float, budget: int = _PASS_BUDGET) -> Iterator[tuple[Job, Allocation]]:
@@ -241,7 +247,9 @@ class BackfillScheduler:
         if self._scout:
             yield from self._follow(self._scout, now, budget)
             return
-        self._end_pauses(now)
+        self._is_waking = not self._end_pauses(now)
+        if self._is_waking:  # One of the others may be first in line.
+            return
         if not state.was_cut_short and (front.made or state.pending.is_shared):
             starts = (each.start for each in front.made.values() if now > front.made_at)
             self._reset_if_outdated(now, is_overdue=any(start <= now for start in starts))
@@ -257,12 +265,11 @@ class BackfillScheduler:
         if left > 0:
             left -= self._plan_ahead(now, left)
         if not state.pending.is_described:
-            state.parking.describe_for(10 * max(left, budget // 2))
+            state.parking.describe_for(10 * max(left, budget // 4))
 
     def preempt(self, now: float, grace_of: Callable[[Job], float]) -> list[tuple[Job, Job]]:
         """Return each job that must now be stopped, with the more urgent one that it yields to."""
-        may_look = self._state.preemptible and not self._scout
-        chosen = self._preemption.choose(now) if may_look else []
+        chosen = [] if self._scout or self._is_waking else self._preemption.choose(now)
         for job, _ in chosen:
             self._state.yielding.add(job.id)
             self._move_end(job, now + grace_of(job))  # What it holds can be reserved from then on.
@@ -277,22 +284,21 @@ class BackfillScheduler:
     ) -> Generator[tuple[Job, Allocation], None, int]:
         """Try jobs in turn, and return what is left of the budget. `reach` is not for starts."""
         state, front = self._state, self._state.reservations
-        left, on_starts = budget + reach, 0
+        left, on_starts, effort = budget + reach, 0, state.effort
         while left > 0 and on_starts < budget and (job := self._next()):
-            effort, cost = state.effort, _COST_OF_MATCH
-            if not (found := self._try(job, now)):
-                left -= cost + state.effort - effort
-            elif front.deferred:
-                left -= cost + state.effort - effort
-                # Ever more at once, so that a job that does start is matched only a few times.
-                left -= self._reserve(now, len(front.made) // 2 + 1, left)
-            else:
-                starts = start(job, found, now)
-                cost += len(found.grants) + state.effort - effort
-                if state.has_backfilled:
-                    cost += len(state.standings) // _USERS_PER_UNIT
-                left, on_starts = left - cost, on_starts + cost
+            found = self._try(job, now)
+            starts = start(job, found, now) if found and not front.deferred else ()
+            before, effort = effort, state.effort
+            cost = _COST_OF_MATCH + effort - before
+            if found and starts:
+                cost += len(found.grants)
+                on_starts += cost
                 yield from starts
+            elif found:
+                # Ever more at once, so that a job that does start is matched only a few times.
+                cost += self._reserve(now, len(front.made) // 2 + 1, left - cost)
+                effort = state.effort  # The calendar has counted that.
+            left -= cost
         left = min(left, budget - on_starts)
         state.was_cut_short = left <= 0
         state.was_in_vain = state.was_cut_short and 2 * on_starts < budget
@@ -347,11 +353,15 @@ class BackfillScheduler:
         self._scout = None
         self._state.reset()
 
-    def _end_pauses(self, now: float) -> None:
-        while (job := self._backoff.due(now)) and job.setback:
+    def _end_pauses(self, now: float) -> bool:
+        """Queue jobs whose pause is over. Return False if more are left than one pass takes."""
+        for _ in range(_PASS_BUDGET):
+            if not ((job := self._backoff.due(now)) and job.setback):
+                return True
             self.dequeue(job)
             job.setback.advance()
             self.enqueue(job)
+        return False
 
     def _reset_if_outdated(self, now: float, *, is_overdue: bool = False) -> None:
         """Begin again if a new scheduler, given the same jobs, might start one that waits."""
@@ -385,7 +395,7 @@ class BackfillScheduler:
             self._scout = None  # It must not be passed.
         state.pending.add(job)
         if state.pending.is_shared and job.attributes.user not in state.standings:
-            state.compare_standings()
+            state.add_standing(job.attributes.user)
 
     def _move_end(self, job: Job, end: float) -> None:
         self._state.reservations.calendar.set_end(job.id, end)

@@ -5,7 +5,7 @@ while after its pause a job is therefore *wary*, and waits for another node rath
 """
 
 from collections.abc import Iterable, Iterator
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from math import inf
 
 from skerry.jobspec.idset import to_mask
@@ -18,6 +18,7 @@ _LONGEST_SECONDS, _MOST_GROWTH = 600.0, 16
 _LONGEST_REFUSAL = 30.0  # seconds
 _WARY_PAUSES = 3  # A job that fails by its own fault leaves a node idle for so many pauses.
 _MOST_NODES = 1024  # that a job remembers
+_STALE_ALARMS = 1024  # that are kept beyond one for each job
 
 
 def note_failure(job: Job, retry: int, reason: Reason, nodes: Iterable[str], at: float) -> None:
@@ -54,34 +55,42 @@ class Backoff:
     """The waiting jobs that are paused or wary, by when that ends."""
 
     def __init__(self) -> None:
-        self._jobs: dict[int, Job] = {}
+        # Times are kept less the clock's steps, so that a step moves none of them.
+        self._stepped = 0.0
+        self._jobs: dict[int, tuple[float, Job]] = {}
         self._alarms: list[tuple[float, int]] = []  # a heap of (time, job id), with stale ones
 
     @property
     def next_alarm(self) -> float:
-        while self._alarms:
-            moment, id = self._alarms[0]
-            if id in self._jobs and _alarm_of(self._jobs[id]) == moment:
-                return moment
-            heappop(self._alarms)
-        return inf
+        job = self._first()
+        moment = _alarm_of(job) if job else None
+        return inf if moment is None else moment
 
     def add(self, job: Job) -> None:
         if (moment := _alarm_of(job)) is not None:
-            self._jobs[job.id] = job
-            heappush(self._alarms, (moment, job.id))
+            self._jobs[job.id] = moment - self._stepped, job
+            heappush(self._alarms, (moment - self._stepped, job.id))
 
     def discard(self, job: Job) -> None:
         self._jobs.pop(job.id, None)
+        if len(self._alarms) > 2 * len(self._jobs) + _STALE_ALARMS:
+            self._alarms = [(moment, id) for id, (moment, _) in self._jobs.items()]
+            heapify(self._alarms)
 
-    def reset_alarms(self) -> None:
-        self._alarms.clear()
-        for job in self._jobs.values():
-            self.add(job)
+    def shift(self, by: float) -> None:
+        self._stepped += by
 
     def due(self, now: float) -> Job | None:
         """Return a job whose pause or wariness is over, if there is one."""
-        return self._jobs[self._alarms[0][1]] if self.next_alarm <= now else None
+        return self._first() if self._alarms and self.next_alarm <= now else None
+
+    def _first(self) -> Job | None:
+        while self._alarms:
+            moment, id = self._alarms[0]
+            if id in self._jobs and self._jobs[id][0] == moment:
+                return self._jobs[id][1]
+            heappop(self._alarms)
+        return None
 
 
 def _alarm_of(job: Job) -> float | None:

@@ -25,7 +25,7 @@ from skerry.scheduler.queue.rules import Caps
 from skerry.scheduler.queue.size import ROUNDING, Sizes
 
 # In microseconds, roughly:
-_ROW, _FORM, _PAGE_SEARCHED, _ROOM = 8, 80, 6, 40
+_ROW, _FORM, _PAGE_SEARCHED, _ROOM = 15, 100, 6, 40
 _MOST_LACKS = 512  # for the same hosts. Each is counted again after an exit there.
 _MOST_HOSTS = 8192
 # A job is judged by the deadline and by preemption, and then by its caps in this order.

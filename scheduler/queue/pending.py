@@ -9,6 +9,7 @@ from copy import copy
 from heapq import heapify, heappop, heappush, heapreplace
 from operator import attrgetter
 
+from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.fairshare import FairShare
 from skerry.scheduler.queue.page import Lane, Page, Query, Row
@@ -16,6 +17,7 @@ from skerry.scheduler.queue.page import Lane, Page, Query, Row
 # Up to about this size, an operation on a mask costs little more than one on a small number.
 _PAGE = 4096
 _SPARE_PAGES = 8  # beyond twice as many as the jobs would fill
+_MISSES = 4  # lanes in a row without a job, before those that have one are sought directly
 _BATCH = 128  # rows that are added at once: 1 ms, or 10 if the requests have nothing in common
 
 JobSet = Mapping[int, int]  # a mask for each page, by number. It may name jobs that have left.
@@ -47,6 +49,7 @@ class _Turns:
         self._heap: list[_Turn] = []
         self._ids: dict[Lane, int] = {}  # in each lane's entry; it has none once it has run out
         self._epoch: int | None = None  # of the usage in the heap; None if any lane may have jobs
+        self.effort = 0  # in microseconds, since it was last collected
 
     def forget(self) -> None:
         self._epoch = None
@@ -59,26 +62,45 @@ class _Turns:
     def first(self, lanes: Iterable[Lane], pages: Iterable[Page]) -> Job | None:
         if not (pages := list(filter(self._mask_of, pages))):
             return None
-        usage = self._fairshare.usage
         if self._epoch != self._fairshare.epoch:
-            if self._epoch is None:
-                self._ids = dict.fromkeys(lanes, 0)
-            self._heap = [(-lane[0], usage(lane[1]), id, lane) for lane, id in self._ids.items()]
-            heapify(self._heap)
-            self._epoch = self._fairshare.epoch
-        heap, ids = self._heap, self._ids
+            self._arrange(dict.fromkeys(lanes, 0) if self._epoch is None else self._ids)
+        heap, ids, usage, misses = self._heap, self._ids, self._fairshare.usage, 0
         while heap:
             urgency, used, id, lane = heap[0]
             if ids.get(lane) != id:  # An earlier entry has replaced this one.
                 heappop(heap)
             elif (job := _oldest(pages, lane, self._mask_of)) is None:
                 del ids[heappop(heap)[3]]
+                self.effort += 2 + len(pages) // 4
+                if (misses := misses + 1) == _MISSES and self._narrow(pages):
+                    heap, ids = self._heap, self._ids
             elif (id, used) == (job.id, usage(lane[1])):
                 return job
             else:
                 ids[lane] = job.id
+                self.effort += 2 + len(pages) // 4
                 heapreplace(heap, (urgency, usage(lane[1]), job.id, lane))
         return None
+
+    def _arrange(self, ids: dict[Lane, int]) -> None:
+        usage = self._fairshare.usage
+        self._heap = [(-lane[0], usage(lane[1]), id, lane) for lane, id in ids.items()]
+        heapify(self._heap)
+        self._ids, self._epoch = ids, self._fairshare.epoch
+        self.effort += len(ids)
+
+    def _narrow(self, pages: list[Page]) -> bool:
+        """Keep only the lanes that have jobs, if asking the jobs is quicker than asking those."""
+        masks = list(map(self._mask_of, pages))
+        if (count := sum(mask.bit_count() for mask in masks)) * 4 > len(self._ids) * len(pages):
+            return False
+        jobs = (
+            page.jobs[n] for page, mask in zip(pages, masks, strict=True) for n in ascending(mask)
+        )
+        found = {lane_of(job) for job in jobs if job}
+        self._arrange({lane: id for lane, id in self._ids.items() if lane in found})
+        self.effort += count // 2
+        return True
 
 
 def _oldest(pages: Iterable[Page], lane: Lane, mask_of: Callable[[Page], int]) -> Job | None:
@@ -106,6 +128,7 @@ class PendingQueue:
         self._set_aside = 0  # how many are
         self._last_user: str | None = None  # of the newest lane
         self.is_shared = False  # whether a second user has ever waited here
+        self.effort = 0  # spent on the order of users so far, in microseconds
         self._follow(fairshare)
 
     def _follow(self, fairshare: FairShare) -> None:
@@ -182,7 +205,9 @@ class PendingQueue:
         """Return the first open job."""
         if len(self._lanes) == 1:
             return _oldest(self._pages.values(), next(iter(self._lanes)), _OPEN)
-        return self._open.first(self._lanes, self._pages.values())
+        job = self._open.first(self._lanes, self._pages.values())
+        self.effort, self._open.effort = self.effort + self._open.effort, 0
+        return job
 
     def first_of_all(self) -> Job | None:
         """Return the first job, whether it is open, parked or set aside."""
@@ -196,6 +221,7 @@ class PendingQueue:
         own, best = (-job.urgency, usage(job.attributes.user)), job
         for lane in self._lanes if masks else ():
             if (-lane[0], usage(lane[1])) <= own:
+                self.effort += 2 + len(masks) // 4
                 other = _oldest(masks, lane, masks.__getitem__)
                 best = other if other and self.goes_before(other, best) else best
         return None if best is job else best
@@ -265,6 +291,7 @@ class PendingQueue:
         found: set[Lane] = set()
         for number, mask in jobs.items():
             lanes = self._pages[number].lanes
+            self.effort += len(lanes) // 8
             found.update(lane for lane in lanes.keys() - found if lanes[lane] & mask)
         return found
 

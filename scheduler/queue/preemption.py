@@ -3,12 +3,17 @@
 Jobs yield only if that makes enough room, the least urgent and the youngest first.
 That is a forecast: once they have left, a reservation or a cap may still keep the urgent job out.
 They would then start and yield for ever, so one job's further demands come ever more slowly.
+
+A look that is dear goes on in slices, on a copy of the books. What it chooses is then checked
+against the real ones.
 """
 
 from bisect import bisect_left
+from collections.abc import Generator, Iterable, Iterator
 from math import inf
 
 from skerry.scheduler.match.free import BookingError
+from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job, JobState
 from skerry.scheduler.queue.size import Size
@@ -16,6 +21,9 @@ from skerry.scheduler.queue.state import QueueState
 
 _MOST_SERVED = 256  # in one look; the exits that follow bring another
 _MOST_FAILURES = 8
+_SLICE = 1500  # in a pass's units: some 15 ms
+_MOST_SLICES = 50  # After these, a look takes up no further job: its books are a second old.
+_COST_OF_TRY = 8  # beyond what the matcher counts. Taking or releasing a grant costs 1.
 _REST_SECONDS = 0.0002  # after a look, for each preemptible job: some ten times what it costs
 # After each time that jobs have yielded to one job. At first a newcomer may have taken its room.
 _PAUSES = (0.0, 10.0, 60.0, 600.0, 3600.0)
@@ -28,13 +36,20 @@ class Preemption:
         self._queue = queue
         self._rests_until = -inf
         self._ripens = inf  # when the next job that could help becomes preemptible
+        self._look: _Look | None = None  # one that is unfinished
 
     @property
     def next_look(self) -> float:
+        if self._look:
+            return 0.0
         # A look passes over jobs in sets, so it waits for the passes that describe them.
         if not self._queue.preemptible or not self._queue.pending.is_described:
             return inf
         return max(self._rests_until, 0.0 if self._queue.may_preempt else self._ripens)
+
+    def abandon(self) -> None:
+        """Drop an unfinished look."""
+        self._look = None
 
     def shift(self, by: float) -> None:
         self._rests_until += by
@@ -46,20 +61,37 @@ class Preemption:
         """Return each job that must yield, with the one that it yields to."""
         if now < self.next_look:
             return []
-        queue, top = self._queue, self._queue.pending.top_urgency
-        running = queue.preemptible.values() if top else ()
-        lower = [job for job in running if job.urgency < top and job.state is JobState.RUN]
-        ripe = [job for job in lower if _ripe_at(job) <= now]
-        chosen = _Look(queue, ripe, now).choose() if ripe else []
+        queue, chosen = self._queue, []
+        if look := self._look or self._begin(now):
+            self._look = look if look.advance() else None
+            chosen = [pair for pair in look.take_chosen() if self._still_holds(*pair, look)]
+            self._rests_until = now + _REST_SECONDS * len(queue.preemptible)
+            if look.slices == 1:  # What happens from now on is not in its books.
+                queue.may_preempt = False
         for urgent in {urgent.id for _, urgent in chosen}:
             made = queue.demands.get(urgent, Demands()).made
             queue.demands[urgent] = Demands(made + 1, now + _PAUSES[min(made, len(_PAUSES) - 1)])
+            if queue.demands[urgent].next_at > now:
+                self._ripens = min(self._ripens, queue.demands[urgent].next_at)
+        return chosen
+
+    def _begin(self, now: float) -> "_Look | None":
+        queue, top = self._queue, self._queue.pending.top_urgency
+        running = queue.preemptible.values() if top else ()
+        lower = [job for job in running if job.urgency < top and job.state is JobState.RUN]
         moments = *map(_ripe_at, lower), *(each.next_at for each in queue.demands.values())
         self._ripens = min((at for at in moments if at > now), default=inf)
-        rest = _REST_SECONDS if ripe else _REST_SECONDS / 100  # Listing them costs little.
-        self._rests_until = now + rest * len(queue.preemptible)
+        # Listing them costs little.
+        self._rests_until = now + _REST_SECONDS / 100 * len(queue.preemptible)
         queue.may_preempt = False
-        return chosen
+        ripe = [job for job in lower if _ripe_at(job) <= now]
+        return _Look(queue, ripe, now) if ripe else None
+
+    def _still_holds(self, victim: Job, urgent: Job, look: "_Look") -> bool:
+        queue = self._queue
+        is_same_run = queue.resources.held.get(victim.id) is look.held[victim.id]
+        is_wanted = queue.pending.knows(urgent) and urgent.urgency > victim.urgency
+        return is_same_run and is_wanted and victim.state is JobState.RUN
 
 
 def _ripe_at(job: Job) -> float:
@@ -70,74 +102,115 @@ class _Look:
     """One walk down the queue, which supposes that each job gets the room that it needs."""
 
     def __init__(self, queue: QueueState, ripe: list[Job], now: float) -> None:
-        self._queue, self._resources, self._now = queue, queue.resources, now
+        self._queue, self._now = queue, now
+        self.held = queue.resources.held
+        self.slices = 0  # that it has taken
         self._ripe = sorted(ripe, key=lambda job: (job.urgency, -(job.t_run or 0), -job.id))
-        self._state = self._resources.state.copy()  # as it will be once they have left
-        for job in queue.yielding:
-            self._state.release(self._resources.held[job])
+        self._state = queue.resources.state.copy()  # as it will be once they have left
+        self._most_room: State | None = None  # that any job from here on could be given
+        self._served: list[tuple[Job, Size]] = []
         self._chosen: list[tuple[Job, Job]] = []
+        self._steps = self._walk()
 
-    def choose(self) -> list[tuple[Job, Job]]:
-        queue, pending, front = self._queue, self._queue.pending, self._queue.reservations
+    def advance(self) -> bool:
+        """Work for one slice, and return whether there is more to do."""
+        queue, cost = self._queue, -self._queue.effort
+        is_over = True
+        for step in self._steps:
+            if (cost := cost + step) + queue.effort > _SLICE:
+                is_over = False
+                break
+        self.slices += 1
+        if self.slices == 1:
+            if not is_over:
+                self._queue = queue.copy(queue.reservations)
+                self.held = self._queue.resources.held
+            for job, size in self._served:
+                queue.discharge(job, size)
+            queue.reset()
+        return not is_over
+
+    def take_chosen(self) -> list[tuple[Job, Job]]:
+        chosen, self._chosen = self._chosen, []
+        return chosen
+
+    def _walk(self) -> Iterator[int]:
+        """Yield the cost of each step. After any of them, `_queue` may have become a copy."""
+        front = self._queue.reservations
         if front.deferred and not front.made:
             front.make_next(self._now)
-        reserved = front.made.copy()
-        queue.reset()
-        served: list[tuple[Job, Size]] = []
-        failures = 0
-        while self._ripe and len(served) < _MOST_SERVED and failures < _MOST_FAILURES:
-            job = pending.first()
-            if job is None or job.urgency <= self._ripe[0].urgency:
+        reserved, failures = front.made.copy(), 0
+        self._queue.reset()
+        yield from self._release(list(self._queue.yielding))
+        while self._ripe and failures < _MOST_FAILURES:
+            yield _COST_OF_TRY
+            queue, job = self._queue, self._queue.pending.first()
+            has_had_enough = len(self._served) == _MOST_SERVED or self.slices >= _MOST_SLICES
+            if job is None or job.urgency <= self._ripe[0].urgency or has_had_enough:
                 break
             if queue.quotas.covers(job) and queue.parking.look_back(job):
                 continue
             if why := queue.why_withheld(job, self._now):
                 queue.withhold(job, why, self._now)
-            elif allocation := self._make_room(job):
-                served.append((job, size := queue.sizes.of(job.request, allocation)))
-                pending.set_aside(job)
+                continue
+            allocation = yield from self._make_room(job)
+            queue = self._queue
+            if allocation:
+                self._served.append((job, size := queue.sizes.of(job.request, allocation)))
+                queue.pending.set_aside(job)
                 queue.charge(job, size)
-            else:
-                failures += 1 if queue.policy.backfills else _MOST_FAILURES
-                queue.parking.for_equals(job)
-                # Room that is made on its reservation would not be given to a later job.
-                if job in reserved:
-                    for grant in reserved[job].allocation.grants:
-                        self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
-                    queue.promise(job)
-        for job, size in served:
-            queue.discharge(job, size)
-        queue.reset()
-        return self._chosen
+                continue
+            failures += 1 if queue.policy.backfills else _MOST_FAILURES
+            queue.parking.for_equals(job)
+            # Room that is made on its reservation would not be given to a later job.
+            if job in reserved:
+                for grant in reserved[job].allocation.grants:
+                    self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
+                queue.promise(job)
 
-    def _make_room(self, job: Job) -> Allocation | None:
+    def _make_room(self, job: Job) -> Generator[int, None, Allocation | None]:
         """Place the job, and choose the fewest ripe jobs that must leave for that."""
-        state, held, matcher = self._state, self._resources.held, self._resources.matcher
-        most = bisect_left(self._ripe, job.urgency, key=lambda victim: victim.urgency)
-        if (demands := self._queue.demands.get(job.id)) and demands.next_at > self._now:
-            most = 0
-        gone = 0  # how many of the ripe jobs are supposed to have left
-
-        def place_without(count: int) -> Allocation | None:
-            nonlocal gone
-            for victim in self._ripe[gone:count]:
-                state.release(held[victim.id])
-            for victim in self._ripe[count:gone]:
-                state.take(held[victim.id])
-            gone = count
-            return matcher.least(job.request, state)
-
-        allocation = place_without(0)
-        while allocation is None and gone < most:
-            allocation = place_without(min(2 * gone + 1, most))
-        if allocation and gone:
-            counts = range(gone)
-            allocation = place_without(bisect_left(counts, 1, key=lambda n: bool(place_without(n))))
-        if allocation:
+        state, ripe, matcher = self._state, self._ripe, self._queue.resources.matcher
+        if allocation := matcher.least(job.request, state):
             state.take(allocation)
-        for position in reversed(range(gone)):
+            return allocation
+        demands = self._queue.demands.get(job.id)
+        if demands and demands.next_at > self._now:
+            return None
+        if self._most_room and not matcher.fits(job.request, self._most_room):
+            return None
+        most = bisect_left(ripe, job.urgency, key=lambda victim: victim.urgency)
+        before = state.copy()
+        # So many of the ripe jobs are supposed to have left; and the counts that bound the answer.
+        gone, too_few, enough = 0, 0, most + 1
+        while too_few + 1 < enough:
+            count = (too_few + enough) // 2 if allocation else min(2 * gone + 1, most)
+            yield from self._release(victim.id for victim in ripe[gone:count])
+            for victim in ripe[count:gone]:
+                state.take(self.held[victim.id])
+                yield len(self.held[victim.id].grants)
+            gone = count
+            if found := matcher.least(job.request, state):
+                allocation, enough = found, count
+            else:
+                too_few = count
+            yield _COST_OF_TRY
+        if allocation is None:
+            self._most_room, self._state = state, before
+            return None
+        yield from self._release(victim.id for victim in ripe[gone:enough])
+        state.take(allocation)
+        leaving = []
+        for position in reversed(range(enough)):
             try:
-                state.take(held[self._ripe[position].id])  # Those not in its way may stay.
+                state.take(held := self.held[ripe[position].id])  # Those not in its way may stay.
             except BookingError:
-                self._chosen.append((self._ripe.pop(position), job))
+                leaving.append((ripe.pop(position), job))
+            yield len(held.grants)
+        self._chosen += leaving
         return allocation
+
+    def _release(self, jobs: Iterable[int]) -> Iterator[int]:
+        for job in jobs:
+            self._state.release(self.held[job])
+            yield len(self.held[job].grants)

@@ -39,12 +39,14 @@ class Quotas:
         # The urgencies and users that are parked behind it: fair order may turn meanwhile.
         self._behind: dict[tuple[Scope, str], frozenset[tuple[int, str]]] = {}
         self._promised: dict[Scope, list[tuple[Job, Size]]] = {}  # to jobs with a reservation
+        self._promised_in_all: dict[tuple[Scope, str], float] = {}
 
     def copy(self, goes_before: Callable[[Job, Job], bool]) -> "Quotas":
         twin = copy(self)
         twin._held, twin._blocked = self._held.copy(), self._blocked.copy()
         twin._behind, twin._goes_before = self._behind.copy(), goes_before
         twin._promised = {scope: jobs.copy() for scope, jobs in self._promised.items()}
+        twin._promised_in_all = self._promised_in_all.copy()
         return twin
 
     def covers(self, job: Job) -> bool:
@@ -73,14 +75,18 @@ class Quotas:
 
     def promise(self, job: Job) -> None:
         """Keep room under its caps for a job that has a reservation."""
+        size = self._sizes.least(job.request)
         for scope, _ in self.caps_on(job):
-            self._promised.setdefault(scope, []).append((job, self._sizes.least(job.request)))
+            self._promised.setdefault(scope, []).append((job, size))
+            for resource, amount in zip(Caps._fields, size, strict=False):
+                self._promised_in_all[scope, resource] = self.promised(scope, resource) + amount
 
     def promised(self, scope: Scope, resource: str) -> float:
-        return sum(getattr(size, resource) for _, size in self._promised.get(scope, ()))
+        return self._promised_in_all.get((scope, resource), 0)
 
     def forget_promises(self) -> None:
         self._promised.clear()
+        self._promised_in_all.clear()
 
     def note_waiting(self, job: Job, violation: QuotaViolation) -> None:
         """Keep later jobs from passing one that is parked at a cap."""
@@ -160,6 +166,8 @@ class Quotas:
         is_parked = (job.urgency, job.attributes.user) in self._behind.get((scope, resource), ())
         if first and (is_parked or self._goes_before(first, job)):
             return first
+        if spare >= self.promised(scope, resource):
+            return None
         for other, size in self._promised.get(scope, ()):
             if other is job:
                 break

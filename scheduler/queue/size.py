@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
-from skerry.scheduler.match.chunk import Single
-from skerry.scheduler.match.compiled import CompiledRequest
-from skerry.scheduler.match.footprint import Reading
+from skerry.scheduler.match.footprint import Form, Reading
 from skerry.scheduler.match.request import CORE, DEVICE, GPU, MIG
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -20,6 +18,7 @@ ROUNDING = 1e-6  # of sums of fractions of GPUs
 GRAIN = 2**20  # Bounds are in whole parts of a job, core or GPU, which has so many.
 _REMEMBERED = 2048
 _UNBOUNDED = 2**60
+Bounds = tuple[tuple[int, int, int], tuple[int, int, int]]  # the least and the most
 
 
 class Size(NamedTuple):
@@ -49,7 +48,7 @@ class Sizes:
     def forget(self) -> None:
         """Start anew, since the cluster has changed."""
         self.least: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._least)
-        self.floor: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._floor)
+        self._bounds_of = lru_cache(_REMEMBERED)(self._bounds)
         self._total: Size | None = None
         self._extremes: _Extremes | None = None
 
@@ -70,29 +69,29 @@ class Sizes:
         # Adding 16 rounds off the low bits, so that sums of fractions are exact in any order.
         return max(size.cores / (total.cores or 1), size.gpus / (total.gpus or 1)) + 16 - 16
 
-    def bounds(self, reading: Reading) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    def bounds(self, reading: Reading) -> Bounds:
         """Return jobs, cores and GPUs between which `least` lies, in grains, with no match made."""
-        form, sizes, footprint = reading
+        shares = [size for (kind, _), size in reading.sizes.items() if kind == "gpu-memory"] or [0]
+        return self._bounds_of(reading.form, min(shares), max(shares))
+
+    def _bounds(self, form: Form, smallest_share: int, largest_share: int) -> Bounds:
         extremes = self._extremes = self._extremes or _extremes_of(self._resources.cluster)
-        shares = [size * GRAIN for (kind, _), size in sizes.items() if kind == "gpu-memory"] or [0]
-        least_share = max(min(shares) // extremes.gpu_memory[1], 1)
-        most_share = ceil(max(shares) / extremes.gpu_memory[0])
+        least_share = max(smallest_share * GRAIN // extremes.gpu_memory[1], 1)
+        most_share = ceil(largest_share * GRAIN / extremes.gpu_memory[0])
         cores = most_cores = gpus = most_gpus = 0
         for each, is_exclusive, number in form.units:
             own, whole = each.get(CORE, 0) * GRAIN, each.get(GPU, 0) * GRAIN
             parts, shared = each.get(MIG, 0) + each.get(DEVICE, 0), each.get(("gpu-memory", 1), 0)
             cores += number * own
-            gpus += number * (
-                whole + parts + (bool(shared) if is_exclusive else shared * least_share)
-            )
+            gpus += number * (whole + parts + shared * (0 if is_exclusive else least_share))
             if is_exclusive:
                 most_cores += number * extremes.cores[1] * GRAIN
                 most_gpus += number * extremes.gpus[1] * GRAIN
             else:
                 most_cores += number * own
                 most_gpus += number * (whole + parts * GRAIN + shared * most_share)
-        if footprint.amounts.get("idle"):
-            nodes = footprint.amounts["nodes"] * GRAIN
+        if form.amounts.get("idle"):
+            nodes = form.amounts["nodes"] * GRAIN
             cores, gpus = max(cores, nodes * extremes.cores[0]), max(gpus, nodes * extremes.gpus[0])
         if not form.is_bounded:
             most_cores = most_gpus = _UNBOUNDED
@@ -102,18 +101,6 @@ class Sizes:
     def _least(self, request: Request) -> Size:
         """Return the size of what the request would get of the empty cluster."""
         return self.of(request, self._resources.matcher.least(request) or Allocation(()))
-
-    def _floor(self, request: Request) -> Size:
-        """Return cores and GPUs that the request cannot do with fewer of, on any nodes."""
-        matcher = self._resources.matcher
-        compiled = matcher.compile(request)
-        if not isinstance(compiled, CompiledRequest) or not isinstance(compiled.least, Single):
-            return Size()
-        unit, count = compiled.least.chunk.unit, compiled.least.count.min
-        cores = unit.cores
-        if unit.exclusive:
-            cores = max(cores, min(len(n.inventory.cores) for n in self._resources.cluster.nodes))
-        return Size(1, count * cores, 0 if matcher.mig_as_gpu else count * unit.gpus)
 
 
 def _extremes_of(cluster: Cluster) -> _Extremes:

@@ -115,6 +115,7 @@ class QueueState:
         self.has_backfilled = False  # In this pass, a job has started behind a reservation or cap.
         self.has_turned = False  # Fair order has, among users whose order has decided something.
         self.standings: dict[str, float] = {}  # each waiting user's usage, when last compared
+        self._compared_at = -1, -1  # No usage has changed while the epoch and revision are these.
         self.was_cut_short = False  # The last pass ran out of budget.
         self.was_in_vain = False  # It did so, and mostly not by starting jobs.
         self.restarts = 0  # how many resets in a row have followed such a pass
@@ -134,8 +135,8 @@ class QueueState:
 
     @property
     def effort(self) -> int:
-        """The work of matching and parking so far, in a pass's units."""
-        return (self.resources.matcher.effort + self.parking.effort) // 10
+        """The work of matching, parking and ordering so far, in a pass's units."""
+        return (self.resources.matcher.effort + self.parking.effort + self.pending.effort) // 10
 
     def reset(self) -> None:
         """Drop all reservations, and give every waiting job another try that could start."""
@@ -154,9 +155,12 @@ class QueueState:
 
         Behind the reservations their order does not matter, as all their jobs are parked for room.
         """
-        front = {job.attributes.user for job in self.reservations}
-        if not (front or self.has_withheld) or self.has_turned:
+        is_decisive = self.reservations.first or self.has_withheld
+        if self.has_turned or not (self.rules.half_life and is_decisive):
             return
+        front = {job.attributes.user for job in self.reservations}
+        self._compared_at = self.fairshare.epoch, self.revision
+        self.pending.effort += len(self.pending.lanes)
         before, usage = self.standings, self.fairshare.usage
         now = self.standings = {user: usage(user) for user in (*front, *self.pending.users)}
         users = sorted((user for user in now if user in before), key=before.__getitem__)
@@ -170,6 +174,13 @@ class QueueState:
         behind = (user for user in users[last + 1 :] if last >= 0 and now[user] <= now[users[last]])
         pairs = chain(pairwise(users[: last + 1]), ((users[last], user) for user in behind))
         self.has_turned = not all(starmap(keep_order, pairs))
+
+    def add_standing(self, user: str) -> None:
+        """Note the place of a user who has begun to wait."""
+        if self.standings and self._compared_at == (self.fairshare.epoch, self.revision):
+            self.standings[user] = self.fairshare.usage(user)
+        else:
+            self.compare_standings()
 
     def why_withheld(self, job: Job, now: float) -> Withheld | None:
         if job.duration > 0 and now + job.span > self.deadline:
