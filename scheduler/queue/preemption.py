@@ -164,6 +164,10 @@ class _Look:
             queue.parking.for_equals(job)
             # Room that is made on its reservation would not be given to a later job.
             if job in reserved:
+                if self.slices:  # The real calendar has moved on, and no longer knows its ids.
+                    queue.reservations.deferred.append(job)
+                    queue.reservations.make_next(self._now)
+                    reserved[job] = queue.reservations.made[job]
                 for grant in reserved[job].allocation.grants:
                     self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
                 queue.promise(job)

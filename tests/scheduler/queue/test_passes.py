@@ -1,0 +1,132 @@
+"""Work that one pass cannot finish is spread over several, and comes to the same."""
+
+import pytest
+
+from skerry.jobspec.model import Retry
+from skerry.scheduler.model.events import (
+    ClockStepped,
+    ClockTicked,
+    JobCanceled,
+    JobsSubmitted,
+    NodeDrained,
+    PartEnded,
+    open_parts,
+)
+from skerry.scheduler.queue import backfill, preemption
+from tests.scheduler.core.bench import Bench
+from tests.scheduler.match.build import copies, machine
+
+
+def tick(bench, *events):
+    bench.handle(*events, ClockTicked(bench.now))
+
+
+def scouting():
+    """Returns a queue that exits have kept from its last job, until a scout has set out."""
+    bench = Bench(copies(machine(64, 2), 2), "conservative")
+    others = bench.submit_all(*(bench.job("slot>core", 1000) for _ in range(60)))
+    bench.submit("slot[4]>(core,gpu)", 1000)
+    blocked = [bench.job("slot>(core,gpu)", 10) for _ in range(500)]
+    last = bench.job("slot>core", 100)
+    bench.handle(JobsSubmitted([*blocked, last]))
+    exits = (PartEnded(open_parts(job)[0], 0, 0) for job in others)
+    while not bench.scheduler._scout:
+        tick(bench, next(exits))
+    return bench, last, exits
+
+
+def test_exits_between_all_passes_do_not_hide_a_job_behind_hundreds_of_reservations():
+    bench, last, exits = scouting()
+
+    while last.state == "SCHED":
+        before = bench.scheduler._scout.view.revision  # which counts its reservations
+        scout = bench.scheduler._scout
+        tick(bench, next(exits))
+        assert scout.view.revision - before < 300
+
+    bench.tell()
+    assert not bench.scheduler.has_work
+
+
+def test_a_scout_starts_no_job_that_has_been_canceled():
+    bench, last, _ = scouting()
+
+    bench.tell(JobCanceled(last.id, 0, 0, "root"))
+
+    assert (last.result, last.attempt) == ("CANCELED", 0)
+
+
+def test_a_scout_starts_nothing_on_a_node_that_has_been_drained():
+    bench, last, _ = scouting()
+
+    bench.tell(NodeDrained(0, "repairs"), NodeDrained(1, "repairs"))
+
+    assert last.state == "SCHED"
+
+
+def test_a_scout_does_not_pass_a_more_urgent_job():
+    bench, last, _ = scouting()
+    free = bench.resources.state.totals().cores
+
+    urgent = bench.submit(f"slot[{free}]>core", 100, urgency=20)
+
+    assert (urgent.state, last.state) == ("RUN", "SCHED")
+
+
+def test_a_pass_counts_what_its_matches_cost():
+    def started_by_one_pass(request_of):
+        bench = Bench(copies(machine(64, memory=1000), 8))
+        tick(bench, JobsSubmitted([bench.job(request_of(number)) for number in range(300)]))
+        return len(bench.running)
+
+    equal = started_by_one_pass(lambda _: "slot>(core,memory[1MB])")
+    different = started_by_one_pass(lambda number: f"slot>(core,memory[{number + 1}MB])")
+
+    assert 0 < different < equal * 0.7
+
+
+def preempting():
+    bench = Bench(copies(machine(8), 4))
+    cheap = [bench.submit("slot>core", urgency=8, preemptible_after=0) for _ in range(32)]
+    bench.now = 10
+    urgent = [bench.job(f"node>slot>core[{cores}]") for cores in (8, 3, 8)]
+    tick(bench, JobsSubmitted(urgent))
+    return bench, cheap, urgent
+
+
+def yielding(bench):
+    bench.tell()
+    return {job.id: job.reason["job"] for job in bench.running if job.reason}
+
+
+@pytest.mark.parametrize("work", [0, 10, 40])
+def test_a_look_in_slices_chooses_as_one_in_one_go_does(work, monkeypatch):
+    at_once = yielding(preempting()[0])
+    monkeypatch.setattr(preemption, "_SLICE", work)
+    monkeypatch.setattr(preemption, "_MOST_SLICES", 1000)
+
+    assert yielding(preempting()[0]) == at_once
+    assert len(at_once) == 19
+
+
+def test_nothing_yields_to_a_job_that_is_canceled_during_the_look(monkeypatch):
+    monkeypatch.setattr(preemption, "_SLICE", 10)
+    bench, cheap, urgent = preempting()
+
+    bench.handle(*(JobCanceled(job.id, bench.now, 0, "root") for job in urgent))
+    bench.finish(cheap[-1])
+
+    assert yielding(bench) == {}
+
+
+def test_many_pauses_end_over_several_passes_and_the_jobs_keep_their_order(monkeypatch):
+    monkeypatch.setattr(backfill, "_PASS_BUDGET", 3)
+    bench = Bench(machine(8))
+    jobs = [bench.submit("slot>core", retry=Retry(1, delay=20 - n)) for n in range(8)]
+    bench.finish(*jobs, status=256)
+    bench.submit("slot>core[7]")
+
+    bench.now = 1030
+    bench.tell(ClockStepped(1000))
+
+    assert [job.state for job in jobs] == ["RUN", *["SCHED"] * 7]

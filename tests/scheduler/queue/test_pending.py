@@ -1,0 +1,64 @@
+"""The waiting jobs as sets, against plain lists."""
+
+import random
+
+import pytest
+
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, plain_job
+from skerry.scheduler.queue import pending
+from skerry.scheduler.queue.fairshare import FairShare
+from skerry.scheduler.queue.page import Query, Row
+from tests.scheduler.match.build import request
+
+ONE = request("slot>core")
+
+
+def row_of(job):
+    return Row({"size": job.duration} if job.duration else {}, [job.id % 3])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_queue_offers_the_first_job_that_is_not_parked(seed, monkeypatch):
+    monkeypatch.setattr(pending, "_PAGE", 8)
+    monkeypatch.setattr(pending, "_BATCH", 3)
+    rng, fairshare = random.Random(seed), FairShare(100 * (seed % 2))
+    queue, ids = pending.PendingQueue(fairshare), rng.sample(range(1, 10**6), 400)
+    users = [f"user{n}" for n in range(rng.choice([1, 3, 12]))]
+    waiting, closed, aside = [], set(), set()
+    if seed % 4 < 2:
+        ids.sort(reverse=True)
+
+    def turn_of(job):
+        return -job.urgency, fairshare.usage(job.attributes.user), job.id
+
+    for now in range(400):
+        first, chance = queue.first(), rng.random()
+        assert first is min(set(waiting) - closed, key=turn_of, default=None)
+        assert queue.first_of_all() is min(waiting, key=turn_of, default=None)
+        assert queue.copy(fairshare).first() is first
+        assert len(queue) == len(set(waiting) - aside)
+        if chance < 0.4 or not waiting:
+            attributes = PLAIN_ATTRIBUTES._replace(user=rng.choice(users))
+            size, urgency = rng.choice([0, rng.randrange(2**40)]), rng.choice([8, 16, 16])
+            waiting.append(plain_job(ids.pop(), ONE, size, 0, urgency, attributes))
+            monkeypatch.setattr(pending, "_SPARE_PAGES", 100 if closed - aside else -100)
+            queue.add(waiting[-1])
+        elif chance < 0.65:
+            queue.remove(waiting.pop(rng.randrange(len(waiting))))
+        elif chance < 0.75:
+            fairshare.tick(now)
+            fairshare.change(rng.choice(users), rng.uniform(-0.5, 1), now)
+        elif chance < 0.8 and first:
+            queue.set_aside(first)
+            closed.add(first)
+            aside.add(first)
+        elif chance < 0.92:
+            queue.describe(row_of, rng.choice([None, first]))
+            least, most = sorted(rng.choice(waiting).duration for _ in range(2))
+            query = Query({"size": least}, [mark := rng.randrange(3)], {"size": most})
+            queue.park(queue.select(query, queue.opened()))
+            answering = (job for job in waiting if least <= job.duration <= most)
+            closed |= {job for job in answering if job.id % 3 == mark and queue.has_row(job)}
+        else:
+            queue.unpark_all()
+            closed, aside = set(), set()
