@@ -10,7 +10,7 @@ ended, and every job of its instance.
 """
 
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
 from math import inf
@@ -178,7 +178,9 @@ class Transitions:
 
     def _take_in(self, jobs: Sequence[Job], take: Callable[[Job], None]) -> None:
         """Put on the agenda what may bring those jobs, of one instance, into its queue."""
-        if instance := self._table.instance(jobs[0].attributes.parent):
+        if len(jobs) == 1:
+            self.agenda.then(partial(take, jobs[0]))
+        elif instance := self._table.instance(jobs[0].attributes.parent):
             self.agenda.add(Intake(jobs, instance.intakes).steps(take))
 
     def _arrive(self, job: Job) -> None:
@@ -247,7 +249,7 @@ class Transitions:
         for verdict in verdicts:
             decide = partial(self._decide, verdict, at)
             if verdict.failure:
-                self.agenda.add(map(decide, verdict.jobs))
+                self.agenda.add(map(decide, _emptying(verdict.jobs)))
             else:
                 self._take_in(verdict.jobs, decide)
 
@@ -648,6 +650,13 @@ class Transitions:
     def _is_shut_in(self, job: Job) -> bool:
         """Return whether the job is in a nested instance that is ending."""
         return bool(job.attributes.parent) and self._table.instance_of(job).is_closed
+
+
+def _emptying(jobs: list[Job]) -> Iterator[Job]:
+    """Yield the jobs as they are taken out. To free them all at the end would be one long step."""
+    jobs.reverse()
+    while jobs:
+        yield jobs.pop()
 
 
 def _is_tied(job: Job) -> bool:

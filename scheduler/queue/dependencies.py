@@ -26,7 +26,7 @@ _NO_EXCEPTION: tuple[ReasonCode, ...] = ("exit", "signal")
 class Verdict(NamedTuple):
     """What has become of one dependency, for some jobs of one instance that have had it."""
 
-    jobs: Sequence[Job]
+    jobs: list[Job]
     dependency: Dependency
     failure: Reason | None = None  # None: it is met
     holds: bool = False  # Nobody knows whether it is, so a person must release the jobs.
@@ -41,7 +41,7 @@ class Dependencies:
         # By instance. Jobs that have ended stay until the verdict, which passes them over.
         self._waiting: dict[Dependency, dict[int, list[Job]]] = {}
         self._alarms: list[float] = []  # a heap of the times among those
-        self.namesakes = Namesakes()
+        self.namesakes = Namesakes(active)
 
     @property
     def next_alarm(self) -> float:
@@ -137,7 +137,7 @@ def outcome_of(job: Job) -> Outcome:
     return Outcome(job.result or Result.CANCELED, job.has_started, job.reason)
 
 
-def _judged(jobs: Sequence[Job], dependency: Dependency, outcome: Outcome | None) -> Verdict:
+def _judged(jobs: list[Job], dependency: Dependency, outcome: Outcome | None) -> Verdict:
     if outcome is None:
         return Verdict(jobs, dependency)
     scheme, reason = dependency.scheme, outcome.reason

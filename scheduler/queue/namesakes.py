@@ -1,33 +1,59 @@
 """The active jobs by name, so that a singleton finds the oldest of its own without a search."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Container, Sequence
 
 from skerry.scheduler.model.job import Job, JobAttributes
 
 
-class Namesakes:
-    """Ids by instance, user and name. Jobs must be added oldest first."""
+class _Line(deque[int]):
+    """Ids, oldest first. The first is of an active job; some others may have ended."""
 
-    def __init__(self) -> None:
-        # A name that only one job has, as is usual where there are many, is spared its dict.
-        self._ids: dict[tuple[int, str], dict[str, int | dict[int, None]]] = {}
+    __slots__ = ("ended",)
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        super().__init__(ids)
+        self.ended = 0
+
+    def note_end(self, active: Container[int]) -> None:
+        self.ended += 1
+        while self and self[-1] not in active:
+            self.pop()
+            self.ended -= 1
+        while self and self[0] not in active:
+            self.popleft()
+            self.ended -= 1
+        if self.ended > len(self) // 2:
+            left = list(filter(active.__contains__, self))
+            self.clear()
+            self.extend(left)
+            self.ended = 0
+
+
+class Namesakes:
+    """The `active` jobs by instance, user and name. They must be added oldest first."""
+
+    def __init__(self, active: Container[int]) -> None:
+        self._active = active
+        # A name that only one job has, as is usual where there are many, is spared its line.
+        self._ids: dict[tuple[int, str], dict[str, int | _Line]] = {}
         self._watched: set[tuple[int, str, str]] = set()
 
     def add(self, attributes: JobAttributes, ids: Sequence[int]) -> None:
         names = self._ids.setdefault((attributes.parent, attributes.user), {})
         known = names.get(attributes.name)
         if known is None:
-            names[attributes.name] = ids[0] if len(ids) == 1 else dict.fromkeys(ids)
+            names[attributes.name] = ids[0] if len(ids) == 1 else _Line(ids)
         elif isinstance(known, int):
-            names[attributes.name] = dict.fromkeys([known, *ids])
+            names[attributes.name] = _Line([known, *ids])
         else:
-            known.update(dict.fromkeys(ids))
+            known.extend(ids)
 
     def oldest(self, job: Job) -> int:
         """Return the oldest that has the job's name, or the job's own id if none has."""
         user, name, parent = job.attributes[:3]
         known = self._ids.get((parent, user), {}).get(name, job.id)
-        return known if isinstance(known, int) else next(iter(known))
+        return known if isinstance(known, int) else known[0]
 
     def watch(self, job: Job) -> int:
         """Return what `oldest` does, and have `remove` do so too, while that name is in use."""
@@ -40,13 +66,14 @@ class Namesakes:
         return (parent, user, name) in self._watched
 
     def remove(self, job: Job) -> int | None:
-        """Remove the job. Return the oldest that is left, if the name is watched."""
+        """Remove a job that has just ended. Return the oldest that is left, if it is watched."""
         user, name, parent = job.attributes[:3]
         names = self._ids[parent, user]
         known = names[name]
-        if not isinstance(known, int) and len(known) > 1:
-            del known[job.id]
-            return next(iter(known)) if (parent, user, name) in self._watched else None
+        if not isinstance(known, int):
+            known.note_end(self._active)
+            if known:
+                return known[0] if (parent, user, name) in self._watched else None
         del names[name]
         self._watched.discard((parent, user, name))
         if not names:

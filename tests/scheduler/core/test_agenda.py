@@ -203,9 +203,9 @@ def test_a_job_with_many_dependencies_hears_of_an_end_while_they_are_looked_up(s
 
 def test_a_job_says_that_it_is_still_to_hear_of_its_dependency_or_to_enter_the_queue():
     bench = Bench(machine(1))
-    bench.handle(failed(bench), JobsSubmitted([arriving := bench.job(ONE)]))
+    bench.handle(failed(bench), JobsSubmitted([bench.job(ONE), arriving := bench.job(ONE)]))
 
-    assert "is over" in bench.why(bench.waiting[-2])["message"]
+    assert "is over" in bench.why(bench.waiting[-3])["message"]
     assert bench.why(arriving)["code"] == "unplanned"
 
 

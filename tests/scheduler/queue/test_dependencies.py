@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.scheduler.core.bench import Bench, name
@@ -123,3 +125,16 @@ def test_changing_a_waiting_job_moves_it_in_the_line():
     bench.change(long, duration=5000)  # too late
 
     assert (long.state, long.expiration, wide.state) == ("RUN", 50, "SCHED")
+
+
+def test_the_oldest_namesake_is_known_in_whatever_order_jobs_end():
+    bench, rng = Bench(machine()), random.Random(1)
+    for _ in range(300):
+        if rng.random() < 0.6 and bench.waiting:
+            bench.cancel(rng.choice(bench.waiting))
+        else:
+            options = {"name": rng.choice("ab"), "urgency": 0}
+            bench.submit_all(*(bench.job(ONE, **options) for _ in range(rng.choice([1, 1, 3]))))
+        for job in bench.waiting:
+            oldest = min(each.id for each in bench.waiting if each.attributes == job.attributes)
+            assert bench.table.dependencies.oldest_namesake(job) == oldest
