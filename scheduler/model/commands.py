@@ -1,7 +1,8 @@
 """Commands: what the core has decided. The daemon stores the facts, and only then acts.
 
 They hold values, never a live job, so each means the same whenever it is read. They are
-Structs, which are made ten times as fast as frozen dataclasses.
+Structs, which are made ten times as fast as frozen dataclasses. Being in no cycle, those that
+every job has are kept from the garbage collector.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from skerry.scheduler.model.parts import Halt, Owner
 from skerry.scheduler.model.reason import Reason
 
 
-class Record(Struct, frozen=True):
+class Record(Struct, frozen=True, gc=False):
     """Store a job as it stands at the end of a batch, and add to its event log."""
 
     job: JobSnapshot
@@ -25,7 +26,7 @@ class Record(Struct, frozen=True):
     memo: Memo
 
 
-class RecordAllocation(Struct, frozen=True):
+class RecordAllocation(Struct, frozen=True, gc=False):
     """Store what an attempt is granted, of the cluster of its own instance."""
 
     job: JobSnapshot
@@ -89,7 +90,7 @@ class RecordUndrain(Struct, frozen=True):
     node: str
 
 
-class Start(Struct, frozen=True):
+class Start(Struct, frozen=True, gc=False):
     """Launch an attempt. The allocation is of the whole cluster, even for a nested job."""
 
     job: JobSnapshot

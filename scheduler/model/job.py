@@ -206,7 +206,7 @@ class Handover(NamedTuple):
     stop: tuple[Reason, int | None] | None  # why it is to end as soon as it can, and who says so
 
 
-class Memo(Struct, frozen=True):
+class Memo(Struct, frozen=True, gc=False):
     """What the core remembers about a job that users never see, and a restart must not lose."""
 
     expected_end: float = inf  # by which reservations count on its resources
@@ -221,7 +221,7 @@ class Memo(Struct, frozen=True):
 NO_MEMO = Memo()
 
 
-class JobSnapshot(Struct, frozen=True):
+class JobSnapshot(Struct, frozen=True, gc=False):
     """A job's values at one moment, for whatever is outside the core. `Job` describes them."""
 
     id: int

@@ -15,7 +15,6 @@ import orjson
 from skerry.jobspec import idset, jobid
 from skerry.jobspec.model import Jobspec, Request, Retry
 from skerry.scheduler.model.job import (
-    NO_MEMO,
     PLAIN_ATTRIBUTES,
     Demands,
     Handover,
@@ -222,7 +221,7 @@ def is_uneventful(job: JobSnapshot) -> bool:
 
 def encode_running(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
     """Return the values for `SET_RUNNING`, which are the first for `SET_PLACED`."""
-    stored = "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit)
+    stored = _encode_memo(memo, job.t_submit)
     return job.id, 1 if job.started else 0, job.t_run, *job.open_ranks, stored
 
 
@@ -245,7 +244,7 @@ def encode_progress(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object,
         "" if job.t_run is None else job.t_run,
         idset.encode(job.open_ranks) if job.open_ranks else "",
         "" if job.deadline == inf else job.deadline,
-        "" if memo == NO_MEMO else _encode_memo(memo, job.t_submit),
+        _encode_memo(memo, job.t_submit),
         *place,
         _NAMES[job.result],
         "" if job.status is None else job.status,
@@ -256,9 +255,14 @@ def encode_progress(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object,
     )
 
 
-def _encode_memo(memo: Memo, t_submit: float) -> bytes:
-    """Time count from the job's submission, so that they follow a step of the clock with it."""
+def _encode_memo(memo: Memo, t_submit: float) -> bytes | float | str:
+    """Return nothing, the expected end if that is all, or else JSON.
+
+    Times count from the job's submission, so that they follow a step of the clock with it.
+    """
     end = memo.expected_end - t_submit  # JSON has null for math.inf.
+    if memo == Memo(memo.expected_end):
+        return "" if end == inf else end
     exit_due = None if memo.exit_due is None else memo.exit_due - t_submit
     demands = memo.demands and (memo.demands.made, memo.demands.next_at - t_submit)
     successors = [(job, stop) if stop else job for job, stop in memo.successors]
@@ -266,7 +270,9 @@ def _encode_memo(memo: Memo, t_submit: float) -> bytes:
     return orjson.dumps((end, exit_due, memo.culprit, *flags, demands, *successors))
 
 
-def _decode_memo(stored: bytes, t_submit: float) -> Memo:
+def _decode_memo(stored: bytes | float, t_submit: float) -> Memo:
+    if isinstance(stored, float):
+        return Memo(t_submit + stored)
     end, exit_due, culprit, is_yielding, is_closed, demands, *successors = orjson.loads(stored)
     return Memo(
         expected_end=inf if end is None else t_submit + end,
@@ -317,7 +323,7 @@ def decode_jobs(
             )
             if attempt:
                 _decode_progress(job, row)
-            yield job, memo and _decode_memo(memo, t_submit)
+            yield job, None if memo is None else _decode_memo(memo, t_submit)
 
 
 def _decode_progress(job: Job, row: sqlite3.Row) -> None:

@@ -182,28 +182,30 @@ class Writer:
                 (new if is_uneventful and place[1] else others).append((job, record.memo, place))
             if entries:
                 logged[job.id] = entries
-        if running:
-            self._db.executemany(codec.SET_RUNNING, running)
+        self._execute_many(codec.SET_RUNNING, running)
         if new or others:
-            self._leave_runs(sorted([job.id for job, _, _ in new + others]))
-        if new:
-            self._db.executemany(codec.SET_PLACED, starmap(codec.encode_placed, new))
-        if others:
-            self._db.executemany(codec.SET_PROGRESS, starmap(codec.encode_progress, others))
+            rest = self._rest_of_runs(sorted([job.id for job, _, _ in new + others]))
+            self._execute_many(codec.SET_PLACED, list(starmap(codec.encode_placed, new)))
+            self._execute_many(codec.SET_PROGRESS, list(starmap(codec.encode_progress, others)))
+            # Last, so that the others are mostly appended, which splits no page.
+            self._execute_many(f"REPLACE INTO {_RUN} VALUES (?, ?, ?, ?, ?)", rest)
         if logged:
             steps.append(self._db, logged)
 
-    def _leave_runs(self, jobs: Sequence[int]) -> None:
-        """Cut these jobs out of the runs that they are in. Each must then be given a row."""
-        rest = []
+    def _execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self._db.executemany(sql, rows)
+
+    def _rest_of_runs(self, jobs: Sequence[int]) -> list[tuple[object, ...]]:
+        """Return rows for what is left of the runs that these jobs are in, without them."""
+        rest: list[tuple[object, ...]] = []
         found = self._db.execute(_RUNS_WITH, {"spans": as_spans(idset.runs(jobs))})
         for (start, end, *shared), cuts in groupby(found, key=itemgetter(slice(5))):
             for *_, first, last in (*cuts, (end + 1, end + 1)):
                 if start < first:
                     rest.append((start, first - 1 - start, *shared))
                 start = last + 1
-        if rest:
-            self._db.executemany(f"REPLACE INTO {_RUN} VALUES (?, ?, ?, ?, ?)", rest)
+        return rest
 
     def apply(self, fact: commands.SimpleFact) -> None:
         """Store a fact. One about a job must come after that job's `Record`."""
