@@ -536,7 +536,7 @@ class StaleGrantError(SkerryError):
 def pack_launch(launch: NodeLaunch, digest: str) -> Raw:
     """Return the launch for the wire. `digest` is that of the inventory that it was made from."""
     references = {"jobspec": launch.jobspec.duration, "host": digest, "uid": User.of(launch.uid)}
-    return encode(replace(_Packed(*launch), **references))
+    return encode(replace(_Packed(*msgspec.structs.astuple(launch)), **references))
 
 
 def unpack_launch(packed: Raw, document: bytes, hosts: Mapping[str, Host]) -> NodeLaunch | None:

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from signal import SIGTERM
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.allocation import Allocation, Grant, Slot
 from skerry.scheduler.model.events import PartKey, Usage
@@ -14,7 +16,7 @@ from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.views.nodes import Enforcement
 
 
-class Host(NamedTuple):
+class Host(Struct, frozen=True):
     """A node, as a launch needs to know it."""
 
     name: str
@@ -76,7 +78,7 @@ class Notice(NamedTuple):
     is_own: bool = True  # An instance's goes only to the processes that listen for it.
 
 
-class Launch(NamedTuple):
+class Launch(Struct, frozen=True):
     """A job's attempt, ready to start. It is split into a `NodeLaunch` for each grant."""
 
     job: int
@@ -97,7 +99,7 @@ class Launch(NamedTuple):
         return [PartKey(self.job, self.attempt, grant.rank) for grant in self.allocation.grants]
 
 
-class NodeLaunch(NamedTuple):
+class NodeLaunch(Struct, frozen=True):
     """All that one node needs to start its part. Nothing in it grows with the job's other nodes.
 
     A field that is added here reaches agents with no further code.

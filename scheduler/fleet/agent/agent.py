@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import assert_never
 
 import msgspec
+from msgspec.structs import replace
 
 from skerry.jobspec import jobid
 from skerry.jobspec.errors import SkerryError
@@ -282,7 +283,7 @@ class Agent(NodeListener):
             self._on_report(PartFailed(key, now, NODE_UNFIT if is_stale else "exec", str(error)))
             self._on_report(PartEnded(key, now, None))
             return None
-        return launch and launch._replace(url=self._task_socket.url)
+        return launch and replace(launch, url=self._task_socket.url)
 
     def _adopt(self, message: protocol.Adopt, document: bytes) -> None:
         """Repeat the part's reports. One that never began here is started, if it has a launch."""

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import TypeVar
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.fleet import protocol
@@ -234,8 +235,8 @@ class Router:
         hosts = [Host(h.name, h.inventory, self._node(g.rank).address or own) for g, h in held]
         most = self._max_output
         return [
-            each._replace(is_spooled=True, is_leased=self._is_leased(each.key), max_output=most)
-            for each in split(launch._replace(hosts=tuple(hosts)), hostfile)
+            replace(each, is_spooled=True, is_leased=self._is_leased(each.key), max_output=most)
+            for each in split(replace(launch, hosts=tuple(hosts)), hostfile)
         ]
 
     def _split_to_adopt(self, launch: Launch, hostfile: str | None) -> dict[int, NodeLaunch]:
@@ -245,7 +246,7 @@ class Router:
         elif hostfile is None and hostfile_path(launch) and self._runs_tasks:
             return {}
         elif output.shares_files(launch):  # to which other nodes may be writing already
-            launch = launch._replace(appends=output.STREAMS)
+            launch = replace(launch, appends=output.STREAMS)
         with contextlib.suppress(SkerryError):
             return {each.key.rank: each for each in self._split(launch, hostfile or "")}
         return {}
@@ -257,7 +258,7 @@ class Router:
             launches = self._split(launch, await self._read_hostfile(launch))
             if self._runs_tasks and output.shares_files(launch):
                 await self._empty_shared_files(launches, launch.uid)
-                launches = [each._replace(appends=output.STREAMS) for each in launches]
+                launches = [replace(each, appends=output.STREAMS) for each in launches]
         except SkerryError as error:
             self._fail(launch, error)
             for key in launch.keys:

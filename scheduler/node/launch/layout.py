@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, cycle, islice
 from pathlib import PurePath
 
+from msgspec.structs import replace
+
 from skerry.jobspec import hostlist, taskmap
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.idset import mask_ids, to_mask
@@ -72,7 +74,7 @@ def without_hostfile(launch: Launch) -> Launch:
     if not hostfile_path(launch):
         return launch
     shell = launch.jobspec.shell._replace(taskmap=None)
-    return launch._replace(jobspec=launch.jobspec._replace(shell=shell))
+    return replace(launch, jobspec=launch.jobspec._replace(shell=shell))
 
 
 def hostfile_path(launch: Launch) -> str | None:

@@ -10,7 +10,7 @@ from dataclasses import is_dataclass
 import msgspec
 import orjson
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from skerry.jobspec.parser import parse
 from skerry.scheduler.fleet import protocol
@@ -98,7 +98,7 @@ def test_an_answer_arrives_as_its_request_returned_it(kind):
         example(kind).read_answer(encode({"not": "that"}))
 
 
-@pytest.mark.parametrize("field", NodeLaunch._fields)
+@pytest.mark.parametrize("field", NodeLaunch.__struct_fields__)
 def test_a_field_of_a_launch_reaches_the_agent(field):
     jobspec = parse({"command": ["true"]})
     given = {
@@ -111,9 +111,8 @@ def test_a_field_of_a_launch_reaches_the_agent(field):
     launch = NodeLaunch(**{name: example(hints[name]) for name in hints.keys() - given}, **given)
     packed, document = protocol.pack_launch(launch, "digest"), orjson.dumps(jobspec.document)
     arrived = protocol.unpack_launch(packed, document, {"digest": launch.host})
-    assert (
-        getattr(arrived, field) == getattr(launch, field) != NodeLaunch._field_defaults.get(field)
-    )
+    defaults = {each.name: each.default for each in fields(NodeLaunch)}
+    assert getattr(arrived, field) == getattr(launch, field) != defaults[field]
     with pytest.raises(protocol.StaleGrantError):
         protocol.unpack_launch(packed, document, {"another": launch.host})
 

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.node.launch import pmi
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.slow
 def bootstrap(ranks_by_node, address="10.0.0.1", cores=1, first_rank=0):
     grants = [grant(cores, rank=first_rank + n) for n in range(len(ranks_by_node))]
     launch = job("true", grants=grants, on=machine(), torch=True)
-    hosts = [host._replace(address=f"{address}{n}") for n, host in enumerate(launch.hosts)]
-    return pmi.bootstrap_of(launch._replace(hosts=hosts), ranks_by_node)
+    hosts = [replace(host, address=f"{address}{n}") for n, host in enumerate(launch.hosts)]
+    return pmi.bootstrap_of(replace(launch, hosts=hosts), ranks_by_node)
 
 
 def test_the_master_is_the_node_of_task_0():

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.model import Container
 from skerry.scheduler.node.launch.hooks.containers import Containers
@@ -29,6 +30,6 @@ def test_tasks_in_podmans_containers_meet_at_a_barrier(node):
     node.open(hooks=[Containers(real=False).apply])
     script = 'echo cmd=barrier_in >&$PMI_FD; read reply <&$PMI_FD; echo "$PMI_RANK $reply"'
     launch = job(task(script, count=2), container=Container(runtimes.IMAGE, runtime="podman"))
-    outcome = node.run(launch._replace(url="http://nowhere"))
+    outcome = node.run(replace(launch, url="http://nowhere"))
     lines = sorted(outcome.stdout.splitlines())
     assert lines == [f"{rank} cmd=barrier_out rc=0" for rank in range(2)], outcome

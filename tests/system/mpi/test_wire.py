@@ -6,6 +6,7 @@ import resource
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec import jobid
 from skerry.scheduler.node.launch import plan
@@ -69,7 +70,7 @@ def test_each_request_gets_its_reply(common):
         ("cmd=finalize", "finalize_ack rc=0"),
     ]  # fmt: skip
     command = speaker(f"for line in {[line for line, _ in dialogue]!a}: say(ask(line))")
-    outcome = common.run(launch._replace(jobspec=launch.jobspec._replace(tasks=(task(command),))))
+    outcome = common.run(replace(launch, jobspec=launch.jobspec._replace(tasks=(task(command),))))
     assert outcome.stdout.split("\n")[:-1] == [f"cmd={reply}" for _, reply in dialogue]
     assert (outcome.status, outcome.failure) == (0, None)
 

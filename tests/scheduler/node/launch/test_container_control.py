@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.model import Affinity, Container
 from skerry.scheduler.node.launch.hooks import containers
@@ -47,7 +48,7 @@ def test_a_users_containers_are_pinned_though_the_runtime_widens_them(node, monk
         monkeypatch.setenv("PATH", f"{podman.parent}:/usr/bin:/bin")
         monkeypatch.setattr(tempfile, "tempdir", "/tmp")
         node.open(pinned=True, hooks=[Containers(real=True).apply])
-        outcome = node.run(launch._replace(uid=NOBODY, url="http://nowhere"))
+        outcome = node.run(replace(launch, uid=NOBODY, url="http://nowhere"))
     assert sorted(outcome.stdout.splitlines()) == [f"0 {CPUS[1]}", f"1 {CPUS[0]}"], outcome
 
 
@@ -63,7 +64,7 @@ def test_a_job_whose_user_may_not_use_the_engine_fails_and_keeps_nothing(node, m
         monkeypatch.setenv("PATH", f"{public}:/usr/bin:/bin")
         node.open(hooks=[Containers(real=False).apply])
         launch = job("true", container=Container("image", runtime="docker"))
-        outcome = node.run(launch._replace(uid=NOBODY, url="http://nowhere"))
+        outcome = node.run(replace(launch, uid=NOBODY, url="http://nowhere"))
     assert outcome.status and not outcome.failure and not outcome.notes
     assert "permission denied" in outcome.stderr
 

@@ -5,6 +5,7 @@ import pwd
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.model import Affinity, Container
 from skerry.scheduler.model.allocation import Slot
@@ -34,7 +35,7 @@ def plan(tmp_path, monkeypatch):
         )
         hooks = [Containers(real=real, dri=tmp_path).apply]
         settings = PlanSettings(tmp_path, real, 5, 1000, hooks)
-        return plans_for(launch._replace(uid=os.geteuid() if uid is None else uid), settings)[0]
+        return plans_for(replace(launch, uid=os.geteuid() if uid is None else uid), settings)[0]
 
     return plan
 

@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.model import Container, File
 from skerry.scheduler.model.parts import Notice
@@ -35,10 +36,10 @@ def plan(tmp_path, monkeypatch):
 def test_a_later_plan_leaves_an_earlier_one_alone(plan, fields):
     files = (File("script", 0o100700, b"true"),)
     first = job("x", grants=[SHARE], on=GPUS, files=files, rlimits=(("nofile", 9),), **fields)
-    earlier = plan(first._replace(warnings=[Notice(10, 1.0)]))
+    earlier = plan(replace(first, warnings=[Notice(10, 1.0)]))
     before = copy.deepcopy(earlier)
 
-    later = plan(first._replace(job=first.job + 1, copy=3))
+    later = plan(replace(first, job=first.job + 1, copy=3))
 
     assert earlier == before
     assert "warnings" not in later
@@ -49,7 +50,7 @@ def test_a_later_plan_leaves_an_earlier_one_alone(plan, fields):
 
 def test_one_jobspec_is_corrected_for_each_node_that_it_runs_on(plan):
     here = job("x", environment={"HOSTNAME": "login"}, copy=1)
-    there = job("x", grants=[grant(1, rank=1)])._replace(jobspec=here.jobspec)
+    there = replace(job("x", grants=[grant(1, rank=1)]), jobspec=here.jobspec)
 
     (first,), (second,) = plan(here)["environments"], plan(there)["environments"]
 

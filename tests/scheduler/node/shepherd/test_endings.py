@@ -6,6 +6,7 @@ import os
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.model import Stream
 from skerry.scheduler.model.parts import Notice
@@ -71,7 +72,7 @@ def test_a_part_over_its_time_ends_only_when_its_process_is_gone(node, prefix, e
 
 def test_a_warning_signal_comes_before_the_limit(node):
     line = "trap 'echo checkpoint; exit 0' USR1; sleep 100 & wait"
-    outcome = node.run(job(line, duration=100)._replace(warnings=[Notice(signal.SIGUSR1, 0.5)]))
+    outcome = node.run(replace(job(line, duration=100), warnings=[Notice(signal.SIGUSR1, 0.5)]))
     assert (outcome.stdout, outcome.status, outcome.failure) == ("checkpoint\n", 0, None)
 
 

@@ -4,6 +4,7 @@ import stat
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Stream
@@ -77,7 +78,7 @@ def test_paths_are_templates_that_start_at_the_working_directory(node, tmp_path)
 def test_a_later_attempt_adds_to_the_kept_output(node):
     launch = job("echo $SKERRY_JOB_ATTEMPT")
     node.run(launch)
-    assert node.run(launch._replace(attempt=2)).stdout == "1\n2\n"
+    assert node.run(replace(launch, attempt=2)).stdout == "1\n2\n"
 
 
 def test_errors_can_be_sent_to_the_jobs_stdout(node):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec import jobid
 from tests import needs
@@ -90,7 +91,7 @@ def test_a_dead_released_shepherds_journal_is_read(daemon, tmp_path):
 def test_a_job_whose_start_was_never_stored_is_not_started_again(daemon, tmp_path):
     running, pid = start(daemon, once(tmp_path / "go", "exit 5"))
     daemon.stop(kill=True)
-    launch = job("echo again")._replace(job=jobid.decode(running["id"]))
+    launch = replace(job("echo again"), job=jobid.decode(running["id"]))
     rig = Rig(daemon.directory)
     try:
         rig.open(adopt=[(keys(launch), launch, None)])

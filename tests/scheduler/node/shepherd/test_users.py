@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import File, Stream
@@ -33,7 +34,7 @@ def public(node, monkeypatch):
 
 
 def theirs(*tasks, uid=NOBODY.pw_uid, **fields):
-    return job(*tasks, **fields)._replace(uid=uid)
+    return replace(job(*tasks, **fields), uid=uid)
 
 
 def test_a_task_has_its_users_ids_and_login_and_no_privilege(node):
