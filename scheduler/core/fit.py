@@ -41,7 +41,7 @@ class DryRun:
         """Take the copy. Neither the table nor the jobs are ever changed."""
         self._submitted, self._now, jobs = submitted, now, submitted.jobs
         instance = real.instance_of(jobs[0])
-        self._table = JobTable(instance.scheduler.copy(now))
+        self._table = JobTable(instance.scheduler.freeze(now))
         self._table.top.is_closed = instance.is_closed
         self.cluster = self._table.cluster
         self._transitions = Transitions(self._table, Outbox(self._table))

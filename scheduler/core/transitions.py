@@ -432,6 +432,7 @@ class Transitions:
             self._raise(job, at, reason, uid)
             self.agenda.then(partial(self._conclude, job, at))
             return
+        self._table.scheduler_of(job).preserve(job)
         self._raise(job, at, reason, uid)
         halt = self._table.halt_for(job)
         for part in open_parts(job):

@@ -34,7 +34,8 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
         return reason
     instance, reason = table.instance(job.attributes.parent), _OVER
     if instance and not instance.is_closed:
-        reason = instance.explainer.why_waiting(job, now, may_pass=instance.may_pass)
+        may_pass = instance.may_pass and not instance.scheduler.is_scouting
+        reason = instance.explainer.why_waiting(job, now, may_pass=may_pass)
     return rules.with_last_attempt(reason, job)
 
 

@@ -21,6 +21,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from math import inf
+from weakref import ref
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.compiled import Joined
@@ -70,6 +71,7 @@ class BackfillScheduler:
         self, resources: Resources, policy: str = "easy", rules: Rules | None = None
     ) -> None:
         self._open(QueueState(resources, _POLICIES[POLICIES.index(policy)], rules or Rules()))
+        resources.on_outage = self._start_over
         self._in_service = resources.state.emptied()
         self._fitted: tuple[Request | None, Outages | None] = None, None  # the last in service
         # Whether spare passes reserve for deferred jobs. A lone reservation is left to the view.
@@ -81,16 +83,33 @@ class BackfillScheduler:
     def _open(self, state: QueueState) -> None:
         self._state, self._backoff, self._preemption = state, Backoff(), Preemption(state)
         self.resources, self.view = state.resources, QueueView(state)
-        self.resources.on_outage = self._start_over
+        self._frozen: list[ref[QueueState]] = []  # the books of copies that `freeze` has made
         self._scout: BackfillScheduler | None = None
         self._is_waking = False  # The last pass only ended pauses.
 
     def copy(self, now: float) -> "BackfillScheduler":
-        """Return a scheduler on which to try new jobs. It shares the jobs, and changes none."""
+        """Return a scheduler with books of its own. It shares the jobs, and changes none."""
         twin = copy(self)
         twin._open(self.view.scratch(now))
         twin._patience = inf
         return twin
+
+    def freeze(self, now: float) -> "BackfillScheduler":
+        """Return a copy on which to try new jobs. No later change to a real job reaches it."""
+        twin = self.copy(now)
+        self._frozen.append(ref(twin._state, self._frozen.remove))
+        return twin
+
+    def preserve(self, job: Job) -> None:
+        """Let frozen copies keep the job as it is, since it is about to change."""
+        for each in self._frozen[:]:
+            if state := each():
+                state.detach(job)
+
+    @property
+    def is_scouting(self) -> bool:
+        """Whether a copy decides what starts next."""
+        return self._scout is not None
 
     @property
     def has_work(self) -> bool:
@@ -129,6 +148,7 @@ class BackfillScheduler:
 
     def dequeue(self, job: Job) -> None:
         """Undo `enqueue`, before the job's urgency, duration or setback changes."""
+        self.preserve(job)
         if job.urgency == HOLD_URGENCY:
             return
         if job.setback:
@@ -200,6 +220,8 @@ class BackfillScheduler:
     def release(self, job: Job, at: float) -> None:
         """Take back the resources of a job whose attempt has ended."""
         state, user = self._state, job.attributes.user
+        if self._frozen:
+            self.preserve(job)
         state.parking.note_release(state.resources.held[job.id])
         state.resources.release(job.id)
         state.reservations.calendar.remove(job.id)
@@ -519,6 +541,8 @@ class BackfillScheduler:
 
     def _take(self, job: Job, allocation: Allocation, start: float, end: float) -> None:
         state = self._state
+        if self._frozen:
+            self.preserve(job)
         state.resources.take(job.id, allocation)
         state.reservations.calendar.add(job.id, allocation, end)
         state.revision += 1

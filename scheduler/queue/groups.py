@@ -31,6 +31,11 @@ class Groups:
             twin._groups[key] = _Group(group.members.copy(), group.ready.copy(), group.stand_in)
         return twin
 
+    def substitute(self, job: Job, double: Job) -> None:
+        group = self._groups.get(job.attributes.submission_id)
+        if group and group.members.get(job.id) is job:
+            group.members[job.id] = double
+
     def join(self, job: Job) -> None:
         self._groups.setdefault(job.attributes.submission_id, _Group()).members[job.id] = job
 

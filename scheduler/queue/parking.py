@@ -113,11 +113,11 @@ class Parking:
         self.effort = 0  # all that it has done, in microseconds
 
     def copy(
-        self, resources: ReadOnlyResources, pending: PendingQueue, quotas: Quotas
+        self, resources: ReadOnlyResources, pending: PendingQueue, quotas: Quotas, sizes: Sizes
     ) -> "Parking":
         twin = copy(self)
         twin._resources, twin._pending, twin._quotas = resources, pending, quotas
-        twin._rows = rows.Rows(self._footprints, quotas, self._sizes)
+        twin._sizes, twin._rows = sizes, rows.Rows(self._footprints, quotas, sizes)
         twin._busy, twin._out_of_service = self._busy.copy(), self._out_of_service.copy()
         twin._stopped_at, twin._stopped_by = self._stopped_at.copy(), self._stopped_by.copy()
         twin._until_reset, twin._within = self._until_reset.copy(), self._within.copy()

@@ -237,6 +237,12 @@ class PendingQueue:
         """Return whether the job is open, parked or set aside."""
         return job.id in self._slots
 
+    def substitute(self, job: Job, double: Job) -> None:
+        if (slot := self._slots.get(job.id)) is not None:
+            number, position = divmod(slot, _PAGE)
+            if self._pages[number].jobs[position] is job:
+                self._pages[number].jobs[position] = double
+
     def is_open(self, job: Job) -> bool:
         page, bit = self._place(job)
         return bool(page.open & bit)

@@ -41,13 +41,23 @@ class Quotas:
         self._promised: dict[Scope, list[tuple[Job, Size]]] = {}  # to jobs with a reservation
         self._promised_in_all: dict[tuple[Scope, str], float] = {}
 
-    def copy(self, goes_before: Callable[[Job, Job], bool]) -> "Quotas":
+    def copy(self, sizes: Sizes, goes_before: Callable[[Job, Job], bool]) -> "Quotas":
         twin = copy(self)
+        twin._sizes = sizes
         twin._held, twin._blocked = self._held.copy(), self._blocked.copy()
         twin._behind, twin._goes_before = self._behind.copy(), goes_before
         twin._promised = {scope: jobs.copy() for scope, jobs in self._promised.items()}
         twin._promised_in_all = self._promised_in_all.copy()
         return twin
+
+    def substitute(self, job: Job, double: Job) -> None:
+        for scope, _ in self.caps_on(job):
+            for cap in ((scope, resource) for resource in Caps._fields):
+                if self._blocked.get(cap) is job:
+                    self._blocked[cap] = double
+            for position, (other, size) in enumerate(self._promised.get(scope, ())):
+                if other is job:
+                    self._promised[scope][position] = double, size
 
     def covers(self, job: Job) -> bool:
         """Return False if no cap can apply to the job."""

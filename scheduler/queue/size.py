@@ -1,13 +1,15 @@
 """How much an allocation amounts to, for caps, fair order and usage."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from copy import copy
+from functools import cache, lru_cache, partial
 from math import ceil
 from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
 from skerry.scheduler.match.footprint import Form, Reading
+from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.request import CORE, DEVICE, GPU, MIG
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -47,10 +49,18 @@ class Sizes:
 
     def forget(self) -> None:
         """Start anew, since the cluster has changed."""
-        self.least: Callable[[Request], Size] = lru_cache(_REMEMBERED)(self._least)
-        self._bounds_of = lru_cache(_REMEMBERED)(self._bounds)
+        # These caches are of that one cluster, so copies may go on sharing them.
+        matcher = self._resources.matcher
+        self.least = lru_cache(_REMEMBERED)(partial(_least, matcher))
+        extremes = cache(partial(_extremes_of, matcher.cluster))
+        self._bounds_of = lru_cache(_REMEMBERED)(partial(_bounds, extremes))
         self._total: Size | None = None
-        self._extremes: _Extremes | None = None
+
+    def copy(self, resources: ReadOnlyResources) -> "Sizes":
+        """Return the same measures, for a copy of the resources that keeps the present cluster."""
+        twin = copy(self)
+        twin._resources = resources
+        return twin
 
     @property
     def total(self) -> Size:
@@ -74,33 +84,38 @@ class Sizes:
         shares = [size for (kind, _), size in reading.sizes.items() if kind == "gpu-memory"] or [0]
         return self._bounds_of(reading.form, min(shares), max(shares))
 
-    def _bounds(self, form: Form, smallest_share: int, largest_share: int) -> Bounds:
-        extremes = self._extremes = self._extremes or _extremes_of(self._resources.cluster)
-        least_share = max(smallest_share * GRAIN // extremes.gpu_memory[1], 1)
-        most_share = ceil(largest_share * GRAIN / extremes.gpu_memory[0])
-        cores = most_cores = gpus = most_gpus = 0
-        for each, is_exclusive, number in form.units:
-            own, whole = each.get(CORE, 0) * GRAIN, each.get(GPU, 0) * GRAIN
-            parts, shared = each.get(MIG, 0) + each.get(DEVICE, 0), each.get(("gpu-memory", 1), 0)
-            cores += number * own
-            gpus += number * (whole + parts + shared * (0 if is_exclusive else least_share))
-            if is_exclusive:
-                most_cores += number * extremes.cores[1] * GRAIN
-                most_gpus += number * extremes.gpus[1] * GRAIN
-            else:
-                most_cores += number * own
-                most_gpus += number * (whole + parts * GRAIN + shared * most_share)
-        if form.amounts.get("idle"):
-            nodes = form.amounts["nodes"] * GRAIN
-            cores, gpus = max(cores, nodes * extremes.cores[0]), max(gpus, nodes * extremes.gpus[0])
-        if not form.is_bounded:
-            most_cores = most_gpus = _UNBOUNDED
-        jobs = (len(form.bare.members) or 1) * GRAIN
-        return (jobs, cores, gpus), (jobs, most_cores, most_gpus)
 
-    def _least(self, request: Request) -> Size:
-        """Return the size of what the request would get of the empty cluster."""
-        return self.of(request, self._resources.matcher.least(request) or Allocation(()))
+def _bounds(
+    extremes_of: Callable[[], _Extremes], form: Form, smallest_share: int, largest_share: int
+) -> Bounds:
+    extremes = extremes_of()
+    least_share = max(smallest_share * GRAIN // extremes.gpu_memory[1], 1)
+    most_share = ceil(largest_share * GRAIN / extremes.gpu_memory[0])
+    cores = most_cores = gpus = most_gpus = 0
+    for each, is_exclusive, number in form.units:
+        own, whole = each.get(CORE, 0) * GRAIN, each.get(GPU, 0) * GRAIN
+        parts, shared = each.get(MIG, 0) + each.get(DEVICE, 0), each.get(("gpu-memory", 1), 0)
+        cores += number * own
+        gpus += number * (whole + parts + shared * (0 if is_exclusive else least_share))
+        if is_exclusive:
+            most_cores += number * extremes.cores[1] * GRAIN
+            most_gpus += number * extremes.gpus[1] * GRAIN
+        else:
+            most_cores += number * own
+            most_gpus += number * (whole + parts * GRAIN + shared * most_share)
+    if form.amounts.get("idle"):
+        nodes = form.amounts["nodes"] * GRAIN
+        cores, gpus = max(cores, nodes * extremes.cores[0]), max(gpus, nodes * extremes.gpus[0])
+    if not form.is_bounded:
+        most_cores = most_gpus = _UNBOUNDED
+    jobs = (len(form.bare.members) or 1) * GRAIN
+    return (jobs, cores, gpus), (jobs, most_cores, most_gpus)
+
+
+def _least(matcher: Matcher, request: Request) -> Size:
+    """Return the size of what the request would get of the empty cluster."""
+    allocation = matcher.least(request) or Allocation(())
+    return size_of(allocation, matcher.cluster, len(request.members) or 1)
 
 
 def _extremes_of(cluster: Cluster) -> _Extremes:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from copy import copy
+from dataclasses import replace
 from itertools import chain, pairwise, starmap
 from math import inf
 from typing import Literal, NamedTuple
@@ -54,6 +55,12 @@ class Reservations:
         twin.made, twin.deferred = self.made.copy(), self.deferred.copy()
         twin.made_at = self.made_at
         return twin
+
+    def substitute(self, job: Job, double: Job) -> None:
+        if job in self.made:
+            self.made = {double if key is job else key: each for key, each in self.made.items()}
+        elif job in self.deferred:
+            self.deferred[self.deferred.index(job)] = double
 
     def defer_all(self) -> None:
         """Drop the reservations. Their jobs keep their turns."""
@@ -126,12 +133,26 @@ class QueueState:
         twin.resources, twin.fairshare = self.resources.copy(), self.fairshare.copy()
         twin.reservations = reservations.copy(twin.resources)
         twin.pending = self.pending.copy(twin.fairshare)
-        twin.quotas, twin.groups = self.quotas.copy(twin.pending.goes_before), self.groups.copy()
-        twin.parking = self.parking.copy(twin.resources, twin.pending, twin.quotas)
+        twin.sizes, twin.groups = self.sizes.copy(twin.resources), self.groups.copy()
+        twin.quotas = self.quotas.copy(twin.sizes, twin.pending.goes_before)
+        twin.parking = self.parking.copy(twin.resources, twin.pending, twin.quotas, twin.sizes)
         twin.running, twin.too_long = self.running.copy(), self.too_long.copy()
         twin.preemptible, twin.yielding = self.preemptible.copy(), self.yielding.copy()
         twin.demands, twin.standings = self.demands.copy(), self.standings.copy()
         return twin
+
+    def detach(self, job: Job) -> None:
+        """In a copy, go on with a double of a job that is about to change in the real queue."""
+        is_preemptible, is_waiting = self.preemptible.get(job.id) is job, self.pending.knows(job)
+        if not (is_preemptible or is_waiting or job.attributes.together):
+            return
+        double = replace(job, setback=copy(job.setback))
+        if is_preemptible:
+            self.preemptible[job.id] = double
+        if is_waiting and job not in self.pending:
+            self.reservations.substitute(job, double)
+        for books in self.pending, self.quotas, self.groups:
+            books.substitute(job, double)
 
     @property
     def effort(self) -> int:

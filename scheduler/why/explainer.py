@@ -57,7 +57,7 @@ class Explainer:
     def why_waiting(self, job: Job, now: float, *, may_pass: bool = True) -> Reason:
         """Return why a job that has no open dependency does not start.
 
-        Unless the queue `may_pass`, jobs that could go first are still to enter it.
+        Unless the queue `may_pass`, its next pass must wait for jobs that could go first.
         """
         if job.urgency == HOLD_URGENCY:
             return {"code": "held", "message": "it is held, since its urgency is 0"}

@@ -1,8 +1,11 @@
 """`fit` says what a submission then does, and changes nothing."""
 
+import gc
 import json
+import random
 from collections import Counter
 from dataclasses import replace
+from weakref import ref
 
 from skerry.scheduler.core.fit import FIRST_ID, DryRun
 from skerry.scheduler.model.events import JobsSubmitted, NodeCameUp
@@ -92,6 +95,57 @@ def test_it_foretells_every_placement_and_every_reason():
     waits = "resources_busy resources_unavailable reserved queued cap held dependency group"
     expected = [("fits", "fits"), ("dependency", "unsatisfiable")]
     assert not {*expected, *((code, "busy") for code in waits.split())} - seen.keys()
+
+
+def disturb(history, rng):
+    """Move the real queue on, and change or cancel some of its jobs."""
+    bench = history.bench
+    history.drift()
+    for job in rng.sample(bench.waiting, min(len(bench.waiting), 2)):
+        bench.change(job, urgency=rng.choice([0, 3, 31]), duration=rng.choice([None, 1, 5000]))
+    if bench.running and rng.random() < 0.3:
+        bench.cancel(rng.choice(bench.running))
+
+
+def live_on(seed):
+    history, rng = History(seed), random.Random(seed)
+    bench = history.bench
+    for _ in range(8):
+        for _ in range(3):
+            jobs, ties = history.jobs()
+            complicate(history, jobs, ties)
+            if not history.refusals(jobs, ties):
+                bench.submit_all(*jobs, **ties)
+        bench.handle(NodeCameUp(0))  # Like an exit, this gives every job another try.
+        jobs, ties = history.jobs()
+        expected = tried(bench, jobs, **ties)
+        submitted = JobsSubmitted(on_trial(jobs, ties), bench.outcomes.copy())
+        trials = []
+        for number, step in enumerate(DryRun(bench.table, submitted, bench.now).steps()):
+            trials += filter(None, [step])
+            if number % 4 == 0:
+                disturb(history, rng)
+        assert trials == expected
+
+
+def test_its_answer_is_of_the_moment_it_began_whatever_happens_between_its_steps():
+    for_each_seed(range(8), live_on)
+
+
+def test_its_copy_of_the_queue_is_freed_with_no_garbage_collection():
+    bench = Bench(machine(4), "hybrid", rules={"caps": {"*": {"jobs": 5}}})
+    bench.submit_all(*(bench.job(f"slot>core[{cores}]", 10) for cores in (2, 4, 3)))
+    jobs = on_trial([bench.job("slot>core", 50), bench.job("slot>core", 5)], {})
+    gc.disable()
+    try:
+        dry_run = DryRun(bench.table, JobsSubmitted(jobs), bench.now)
+        list(dry_run.steps())
+        copied = ref(dry_run._table.top.scheduler.resources.state)
+        del dry_run
+
+        assert copied() is None
+    finally:
+        gc.enable()
 
 
 def test_a_job_that_would_outlast_the_allocation_does_not_fit():
