@@ -191,18 +191,21 @@ class Calendar:
                 return allocation
             most *= 4
 
-    def free_until(self, end: float) -> ReadOnlyState | None:
-        """Return what `match` has for a job that crosses a reservation. None if none holds."""
+    def free_until(self, end: float, among: int = -1) -> ReadOnlyState | None:
+        """Return what `match` has on some nodes for a job that crosses a reservation.
+
+        None if none holds.
+        """
         if not self._starts or not (timeline := self._valid_timeline()):
             return None
         view = self._view_until(timeline, end)
-        view.refresh(timeline, view.stale)
+        view.refresh(timeline, view.stale & among)
         return view.state
 
     def narrowing(
-        self, reservations: Mapping[_Key, Reservation], end: float
+        self, reservations: Mapping[_Key, Reservation], end: float, among: int
     ) -> Iterator[tuple[_Key, ReadOnlyState]]:
-        """Yield what stays free from now until the end, as each of the reservations is added."""
+        """Yield what stays free on some nodes until the end, as each reservation is added."""
         timeline, live = self._valid_timeline(), self._state
         if timeline is None:
             return
@@ -212,13 +215,20 @@ class Calendar:
         state, pool = live.copy(), 1 << live.cluster_index.pool_rank
         roomy = live.index.nodes_in(live.index.grid.with_room) | pool  # No job fits on the others.
         steps: dict[NodeTimeline, Steps] = {}
+        so_far: dict[NodeTimeline, NodeTimeline] = {}  # where counts do, with no ids worked out
         for key, reservation in reservations.items():
             left: dict[NodeTimeline, FreeResources] = {}
-            for rank in ascending(reservation.nodes & roomy):
-                if (node := timeline.node(rank)) not in left:
+            for rank in ascending(reservation.nodes & roomy & among):
+                if (node := timeline.node(rank)) in left:
+                    pass
+                elif node.is_particular:
                     own = steps.get(node) or steps.setdefault(node, node.running.copy())
                     own.take(node.booking_of(reservation.turn), node.grants[reservation.turn])
                     left[node] = own.throughout(NOW, end)
+                else:
+                    before = so_far.get(node) or self._running.timelines[rank]
+                    so_far[node] = before.booked(node.booking_of(reservation.turn))
+                    left[node] = so_far[node].left_until(end)
                 state.index.put(rank, left[node])
             if left:
                 yield key, state

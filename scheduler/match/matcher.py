@@ -8,7 +8,7 @@ from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.census import Censuses
-from skerry.scheduler.match.chunk import MatchContext, Single
+from skerry.scheduler.match.chunk import Chunk, MatchContext, Single
 from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.mix import Mix
@@ -86,16 +86,30 @@ class Matcher:
         """Return the smallest allocation for the request, by default on the empty cluster."""
         return self._least(request, state.index if state else self._cluster_index.unused)
 
-    def has_room(self, request: Request, state: ReadOnlyState) -> bool:
-        """Answer as `fits` does, for a reader: by a census, so at one cost for any size of job."""
+    def has_room(self, request: Request, state: ReadOnlyState, among: int = -1) -> bool:
+        """Answer as `fits` does, for a reader: by a census, so at one cost for any size of job.
+
+        `among` may narrow the nodes to what `with_room` gave for a state that has no less free.
+        """
         compiled = self.compile(request)
         if isinstance(compiled, Refusal) or not isinstance(compiled.least, Single):
             return self.fits(request, state)
-        chunk, count, index = compiled.least.chunk, compiled.least.count.min, state.index
-        if not chunk.buckets & index.filled:
+        chunk, count = compiled.least.chunk, compiled.least.count.min
+        if not chunk.buckets & state.index.filled:
             return False
-        nodes, census = chunk.hosts & ~index.unavailable, self._censuses.of(index)
-        return Survey(chunk, chunk.unit, nodes, census).room(count) >= count
+        return self._survey(chunk, state.index, among).room(count) >= count
+
+    def with_room(self, request: Request, state: ReadOnlyState) -> int:
+        """Return the nodes that could take a part of the request; -1 if it has several chunks."""
+        compiled = self.compile(request)
+        if isinstance(compiled, Refusal) or not isinstance(compiled.least, Single):
+            return -1
+        return self._survey(compiled.least.chunk, state.index, -1).fitting
+
+    def units_of(self, request: Request) -> int:
+        """Return how many nodes or slots a match of the request must place."""
+        compiled = self.compile(request)
+        return 0 if isinstance(compiled, Refusal) else sum(count for _, count in compiled.demands)
 
     def diagnose(
         self, request: Request, state: ReadOnlyState, unreserved: ReadOnlyState | None = None
@@ -138,6 +152,10 @@ class Matcher:
             if self._ever(Request(resources, *request[1:])):
                 return True
         return self.least(request) is not None
+
+    def _survey(self, chunk: Chunk, index: Index, among: int) -> Survey:
+        nodes = chunk.hosts & ~index.unavailable & among
+        return Survey(chunk, chunk.unit, nodes, self._censuses.of(index))
 
     def _least(self, request: Request, index: Index) -> Allocation | None:
         compiled = self.compile(request)

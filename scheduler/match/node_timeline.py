@@ -365,8 +365,8 @@ class NodeTimeline:
         return counts
 
     def _takes_highest(self) -> bool:
-        portions = (booking.portion for booking in self.bookings if booking.portion)
-        return any(portion.chunk.context.policy.high for portion in portions)
+        portion = next((booking.portion for booking in self.bookings if booking.portion), None)
+        return portion is not None and portion.chunk.context.policy.high
 
     def _layout(self) -> tuple[Steps, dict[int, Grant]]:
         if self._laid is None:

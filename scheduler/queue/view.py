@@ -18,6 +18,7 @@ from skerry.scheduler.queue.size import Size
 from skerry.scheduler.queue.state import QueueState, Reservations, Withheld
 
 _DRAFT_SECONDS = 1  # for which a draft whose start has passed still serves
+_MOST_MATCHED = 16  # nodes or slots; for more, counting is quicker
 
 
 class QueueView:
@@ -90,24 +91,23 @@ class QueueView:
 
     def has_room(self, request: Request, now: float, duration: float) -> bool:
         """Return whether `match` would find a place. It drafts nothing if too little is free."""
-        matcher, end = self.resources.matcher, now + (duration or inf)
-        if not matcher.has_room(request, self.resources.state):
+        matcher, live, end = self.resources.matcher, self.resources.state, now + (duration or inf)
+        if not matcher.has_room(request, live):
             return False
         front = self._current(now)
         if all(end <= each.start and end < inf for each in front.made.values()):
             return True
-        left = front.calendar.free_until(end)
-        return left is None or matcher.has_room(request, left)
-
-    def free_until(self, now: float, end: float) -> ReadOnlyState | None:
-        """Return what all reservations leave, or None if there is none. One must start by `end`."""
-        return self._current(now).calendar.free_until(end)
+        # A match looks at only as many reserved nodes as it needs, but places the job on each.
+        if matcher.units_of(request) <= _MOST_MATCHED:
+            return front.calendar.match(request, now, duration) is not None
+        left = front.calendar.free_until(end, among := matcher.with_room(request, live))
+        return left is None or matcher.has_room(request, left, among)
 
     def narrowing(
-        self, reserved: Mapping[Job, Reservation], now: float, end: float
+        self, reserved: Mapping[Job, Reservation], now: float, end: float, among: int
     ) -> Iterator[tuple[Job, ReadOnlyState]]:
-        """Yield what stays free from now until the end, as each reservation in turn is added."""
-        return self._current(now).calendar.narrowing(reserved, end)
+        """Yield what stays free on some nodes until the end, as each reservation is added."""
+        return self._current(now).calendar.narrowing(reserved, end, among)
 
     def end_of(self, job: int) -> float:
         """Return when a running job is expected to be gone."""

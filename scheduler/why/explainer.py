@@ -9,7 +9,6 @@ from skerry.jobspec import jobid, size
 from skerry.jobspec.count import Count
 from skerry.jobspec.model import Request, Resource
 from skerry.scheduler.match.chunk import Single
-from skerry.scheduler.match.compiled import CompiledRequest
 from skerry.scheduler.match.refusal import Refusal
 from skerry.scheduler.match.request import SIZED
 from skerry.scheduler.model.job import HOLD_URGENCY, Job
@@ -177,10 +176,9 @@ class FitCheck:
         end = now + (job.span or inf)
         ahead = takewhile(lambda entry: entry[0] is not job, self._queue.reservations(now).items())
         crossed = {other: each for other, each in ahead if each.start < end or end == inf}
-        narrowing = self._queue.narrowing(crossed, now, end)
+        narrowing = self._queue.narrowing(crossed, now, end, self._nodes_that_count())
         # After each of many small changes, placing a small job is quicker than a new census.
-        compiled = self._matcher.compile(request)
-        is_small = isinstance(compiled, Refusal) or _units(compiled) <= _MOST_PLACED
+        is_small = self._matcher.units_of(request) <= _MOST_PLACED
         fits = self._matcher.fits if is_small else self._matcher.has_room
         blocked = (pair for pair in narrowing if not fits(request, pair[1]))
         holder, left = next(blocked, (next(iter(crossed), None), None))
@@ -209,13 +207,27 @@ class FitCheck:
             self._suggest_less(reason, request)
         return reason
 
+    def _nodes_that_count(self) -> int:
+        """Return the nodes on which reservations bear on the job's reason."""
+        request = self._job.request
+        compiled = self._matcher.compile(request)
+        demands = () if isinstance(compiled, Refusal) else compiled.demands
+        if any(count > 1 and not chunk.one_per_node for chunk, count in demands):
+            return -1  # Its numbers are sums, over nodes without room for a slot too.
+        return self._matcher.with_room(request, self._state)
+
     def _would_start(self, request: Request, duration: float) -> bool:
         """Return whether the job would start if it asked for this. False if there is no telling."""
         queue = self._queue
         if self._is_wary or self._blocker or not self._is_planned:
             return False
         compiled = self._matcher.compile(request)
-        if isinstance(compiled, Refusal) or _is_long_search(compiled):
+        if isinstance(compiled, Refusal):
+            return False
+        if (
+            not isinstance(compiled.least, Single)
+            and self._matcher.units_of(request) > _MOST_PLACED
+        ):
             return False
         if self._is_first:
             has_room = self._matcher.has_room(request, self._state)
@@ -261,15 +273,6 @@ class FitCheck:
                 place = _IN_ITS_PLACE * self._has_a_place
                 reason["message"] += f"; with {amount} it would start now{place}"
                 return
-
-
-def _units(compiled: CompiledRequest) -> int:
-    return sum(count for _, count in compiled.demands)
-
-
-def _is_long_search(compiled: CompiledRequest) -> bool:
-    """Return whether counting cannot tell if the request fits, and placing it would be slow."""
-    return not isinstance(compiled.least, Single) and _units(compiled) > _MOST_PLACED
 
 
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:

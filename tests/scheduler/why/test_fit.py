@@ -8,7 +8,13 @@ from dataclasses import replace
 from weakref import ref
 
 from skerry.scheduler.core.fit import FIRST_ID, DryRun
-from skerry.scheduler.model.events import JobsSubmitted, NodeCameUp
+from skerry.scheduler.model.events import (
+    JobChanged,
+    JobsSubmitted,
+    NodeCameUp,
+    PartEnded,
+    open_parts,
+)
 from skerry.scheduler.model.job import Dependency
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.untidy import History
@@ -100,9 +106,10 @@ def test_it_foretells_every_placement_and_every_reason():
 def disturb(history, rng):
     """Move the real queue on, and change or cancel some of its jobs."""
     bench = history.bench
+    for job in bench.waiting:
+        urgency, duration = rng.choice([None, 3, 31]), rng.choice([None, 1, 5000])
+        bench.handle(JobChanged(job.id, bench.now, 0, urgency, duration))
     history.drift()
-    for job in rng.sample(bench.waiting, min(len(bench.waiting), 2)):
-        bench.change(job, urgency=rng.choice([0, 3, 31]), duration=rng.choice([None, 1, 5000]))
     if bench.running and rng.random() < 0.3:
         bench.cancel(rng.choice(bench.running))
 
@@ -110,26 +117,38 @@ def disturb(history, rng):
 def live_on(seed):
     history, rng = History(seed), random.Random(seed)
     bench = history.bench
-    for _ in range(8):
-        for _ in range(3):
+    for _ in range(4):
+        for _ in range(6):
             jobs, ties = history.jobs()
             complicate(history, jobs, ties)
             if not history.refusals(jobs, ties):
                 bench.submit_all(*jobs, **ties)
-        bench.handle(NodeCameUp(0))  # Like an exit, this gives every job another try.
+        ending = [part for job in bench.running[::2] for part in open_parts(job)]
+        bench.handle(*(PartEnded(part, bench.now, 0) for part in ending))  # with no pass yet
         jobs, ties = history.jobs()
         expected = tried(bench, jobs, **ties)
         submitted = JobsSubmitted(on_trial(jobs, ties), bench.outcomes.copy())
         trials = []
         for number, step in enumerate(DryRun(bench.table, submitted, bench.now).steps()):
             trials += filter(None, [step])
-            if number % 4 == 0:
+            if number % 8 == 0:
                 disturb(history, rng)
         assert trials == expected
 
 
 def test_its_answer_is_of_the_moment_it_began_whatever_happens_between_its_steps():
     for_each_seed(range(8), live_on)
+
+
+def test_a_job_that_is_held_meanwhile_still_goes_first_in_it():
+    bench = Bench(machine(4))
+    bench.handle(JobsSubmitted([ahead := bench.job("slot>core[4]", 100)]))  # with no pass yet
+    dry_run = DryRun(bench.table, JobsSubmitted(on_trial([bench.job("slot>core")], {})), 0)
+
+    bench.change(ahead, urgency=0, duration=5)
+
+    *_, trial = dry_run.steps()
+    assert (trial.reason["held_by"], trial.reason["estimated_start"]) == ([name(ahead)], 100)
 
 
 def test_its_copy_of_the_queue_is_freed_with_no_garbage_collection():
