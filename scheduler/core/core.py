@@ -95,6 +95,7 @@ class Core:
 
     def catch_up(self) -> None:
         """Go on with what is left of earlier events, in a turn that has no tick."""
+        self._agenda.work_on_new()  # A failed commit may have left a step unfinished.
         self._agenda.work_on_old()
         self._agenda.renew()
 
@@ -167,6 +168,8 @@ class Core:
         holds_up = self.run_ahead.holds_up
         soonest = min(self.run_ahead.next_due, inf if holds_up(0) else table.top.next_work())
         for owner in list(table.dirty):
+            if not soonest:
+                return 0.0
             due = table.nested[owner].next_work() if owner in table.nested else inf
             soonest = soonest if holds_up(owner) else min(soonest, due)
             if due == inf:

@@ -131,17 +131,19 @@ class Transitions:
 
         So an event about a job has the same effect, however far the agenda has got.
         """
+        if self._sweeps or self._table.arriving:
+            self._catch_up(id)
+            self.agenda.finish_step()
+        return self._table.active.get(id)
+
+    def _catch_up(self, id: int) -> None:
         table = self._table
-        job = table.active.get(id)
-        if job is None or not (self._sweeps or table.arriving):
-            return job
-        for each in reversed([job, *table.owners_above(job)]):
-            if sweep := self._sweeps.get(each.attributes.parent):
-                sweep(each)
+        if self._sweeps and (job := table.active.get(id)):
+            for each in reversed([job, *table.owners_above(job)]):
+                if sweep := self._sweeps.get(each.attributes.parent):
+                    sweep(each)
         if id in table.arriving:
-            self._enter(job)
-        self.agenda.finish_step()
-        return table.active.get(id)
+            self._enter(table.active[id])
 
     def _log(self, job: Job, at: float, name: EventName, context: Context | None = None) -> None:
         take_step(job, name, at)
@@ -184,10 +186,7 @@ class Transitions:
             self.agenda.add(Intake(jobs, instance.intakes).steps(take))
 
     def _arrive(self, job: Job) -> None:
-        if self._sweeps:
-            self.current(job.id)
-        elif job.id in self._table.arriving:
-            self._enter(job)
+        self._catch_up(job.id)
         if self._outcomes:
             self._forget_outcomes()
 
@@ -255,8 +254,7 @@ class Transitions:
 
     def _decide(self, verdict: Verdict, at: float, job: Job) -> None:
         dependencies = self._table.dependencies
-        if self._sweeps:
-            self.current(job.id)
+        self._catch_up(job.id)
         if not dependencies.is_open(job, verdict.dependency):
             return
         if verdict.failure:

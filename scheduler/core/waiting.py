@@ -12,6 +12,7 @@ _OVER: Reason = {
     "code": "no_time_left",
     "message": "this allocation is over; it waits for the next",
 }
+_ENDING: Reason = {"code": "no_time_left", "message": "its instance is ending, and cancels it"}
 _ARRIVING: Reason = {
     "code": "unplanned",
     "estimated_start": None,
@@ -32,7 +33,8 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
             message = "what it has waited for is over, and the jobs that waited are taken in turn"
             return reason | {"message": message}
         return reason
-    instance, reason = table.instance(job.attributes.parent), _OVER
+    owner = job.attributes.parent
+    instance, reason = table.instance(owner), _ENDING if owner else _OVER
     if instance and not instance.is_closed:
         may_pass = instance.may_pass and not instance.scheduler.is_scouting
         reason = instance.explainer.why_waiting(job, now, may_pass=may_pass)

@@ -257,6 +257,22 @@ def test_a_workflow_ends_the_same_in_slices_and_with_crashes_between_them(monkey
     for_each_seed(range(4), check)
 
 
+def test_a_restart_finishes_a_release_and_the_end_of_an_instance_that_were_under_way():
+    bench = Bench(machine(2))
+    with closing(Store()) as store:
+        root, owner = bench.job(ONE), bench.job(ONE, nested=True)
+        inside = [bench.job(ONE, parent=owner.id) for _ in range(20)]
+        dependants = [bench.job(ONE, after=[("afterok", root)]) for _ in range(600)]
+        for jobs in [root, owner], inside + dependants:
+            store.add(jobs)
+            store.commit(bench.tell(JobsSubmitted(jobs)))
+        store.commit(bench.handle(exit_of(root), canceling(owner)))
+
+        store.restart(bench)
+
+    assert [(job.id, job.state) for job in bench.waiting] == [(j.id, "SCHED") for j in dependants]
+
+
 def test_any_history_keeps_its_books_when_every_step_takes_a_turn(monkeypatch):
     def check(seed):
         history = History(seed)
