@@ -13,8 +13,12 @@ that arrive later can be matched against them.
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
+from functools import reduce
+from itertools import islice
 from math import inf, nextafter
+from operator import or_
 from typing import TypeVar
 
 from skerry.jobspec.idset import to_mask
@@ -27,10 +31,10 @@ from skerry.scheduler.match.node_timeline import NOW, NodeTimeline, Steps
 from skerry.scheduler.match.open_ended import OpenEnded
 from skerry.scheduler.match.planner import EFFORT_OF_PLACING, Planner, Search, single_of
 from skerry.scheduler.match.refusal import Refusal
-from skerry.scheduler.match.running import Running
+from skerry.scheduler.match.running import BATCH, Running
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.match.timeline import Hold, Timeline
-from skerry.scheduler.match.unreserved import Unreserved
+from skerry.scheduler.match.unreserved import Paused, Unreserved
 from skerry.scheduler.model.allocation import Allocation
 
 _VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
@@ -79,7 +83,7 @@ class _Caches:
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
-        self.views: dict[float, Unreserved] = {}
+        self.views: dict[int, Unreserved] = {}  # by how many reservations are met
 
     def outdate(self, ranks: list[int]) -> None:
         self.planner.outdate(ranks)
@@ -99,9 +103,11 @@ class Calendar:
         self._open_ended = OpenEnded(matcher, state)
         self._timeline: Timeline | None = None
         self._starts: list[float] = []  # of the reservations, in order
-        self._endless: list[int] = []  # the turns of those that `_open_ended` has yet to hear of
+        # Those without an end, by turn: the nodes that `_open_ended` has yet to hear of.
+        self._endless: dict[int, int] = {}
         self._search: tuple[int, Search] | None = None  # the job for which one has paused
         self._is_first_wide = False
+        self._paused_end: float | None = None  # of the job for which `match` has paused
         self._is_by_counts = True  # No reservation's place depends on what else is free.
         # Whether the reservations are still those that would be made now. A start may end that.
         self.is_settled = True
@@ -111,6 +117,11 @@ class Calendar:
     def effort(self) -> float:
         """The work that reserving has taken so far, in about tens of microseconds."""
         return self._running.effort
+
+    @property
+    def has_paused(self) -> bool:
+        """Whether `match` has, so that asking what reservations leave would be dear for now."""
+        return self._paused_end is not None
 
     def add(self, job: int, allocation: Allocation, end: float) -> None:
         """Note a running job, and when it is expected to end; math.inf is never."""
@@ -152,19 +163,27 @@ class Calendar:
         twin._open_ended = self._open_ended.copy(state)
         twin._timeline = self._timeline and self._timeline.copy(twin._running)
         twin._starts, twin._endless = self._starts.copy(), self._endless.copy()
-        twin._search = None
+        twin._search = twin._paused_end = None
         return twin
 
     def clear(self) -> None:
         if self._timeline:
-            self._timeline, self._search, self._starts, self._endless = None, None, [], []
-            self._is_by_counts = self.is_settled = True
+            self._timeline, self._search, self._starts, self._endless = None, None, [], {}
+            self._is_by_counts, self.is_settled, self._paused_end = True, True, None
             self._open_ended.clear()
 
     def match(
-        self, request: Request, now: float, duration: float, among: int | None = None
+        self,
+        request: Request,
+        now: float,
+        duration: float,
+        among: int | None = None,
+        budget: float = inf,
     ) -> Allocation | None:
-        """Return where the job can start now without delaying a reservation. Books nothing."""
+        """Return where the job can start now without delaying a reservation. Books nothing.
+
+        Given a budget it may raise `Paused`. If it returns None, `free_until` that end is cheap.
+        """
         mix = self._state.mix
         allocation = self._matcher.match(request, self._state, among, mix)
         if allocation is None or not self._starts or not (timeline := self._valid_timeline()):
@@ -172,24 +191,17 @@ class Calendar:
         end = now + (duration or inf)
         if end != inf and end <= self._starts[0]:
             return allocation
-        view, compiled = self._view_until(timeline, end), self._compiled(request)
-        nodes = compiled.allowed & (-1 if among is None else among)
-        single = single_of(compiled)
-        if single is None or single.count.min != single.count.max:
-            view.refresh(timeline, nodes | 1 << self._state.cluster_index.pool_rank)
-            return self._matcher.match(request, view.state, among, mix)
-        portion = self._caches.planner.portion_of(single.chunk)
-        most = compiled.fewest_nodes + _CHOICE_OF_NODES
-        # Where the job would go but for the reservations may be far from the first in line.
-        view.refresh(timeline, best := to_mask(grant.rank for grant in allocation.grants))
-        while True:
-            first = view.first_passing(timeline, portion, nodes & portion.hosts, most)
-            allocation = (
-                self._matcher.match(request, view.state, first | best, mix) if first else None
-            )
-            if allocation or first.bit_count() < most:
-                return allocation
-            most *= 4
+        view = self._view_until(timeline, end, budget)
+        try:
+            allocation = self._match_in(view, timeline, request, allocation, among)
+            if allocation is None and budget != inf:
+                view.refresh(timeline, view.stale)
+        except Paused:
+            self._paused_end = end
+            raise
+        if budget != inf:
+            self._paused_end = None
+        return allocation
 
     def free_until(self, end: float, among: int = -1) -> ReadOnlyState | None:
         """Return what `match` has on some nodes for a job that crosses a reservation.
@@ -209,16 +221,24 @@ class Calendar:
         timeline, live = self._valid_timeline(), self._state
         if timeline is None:
             return
-        if len(timeline.holds) == 1:
-            yield from ((each, self.free_until(end) or live) for each in reservations)
-            return
         state, pool = live.copy(), 1 << live.cluster_index.pool_rank
         roomy = live.index.nodes_in(live.index.grid.with_room) | pool  # No job fits on the others.
+        holds = enumerate(timeline.holds)
+        others = {turn: nodes for turn, hold in holds if (nodes := hold.nodes & roomy & among)}
         steps: dict[NodeTimeline, Steps] = {}
         so_far: dict[NodeTimeline, NodeTimeline] = {}  # where counts do, with no ids worked out
         for key, reservation in reservations.items():
+            if not (nodes := others.pop(reservation.turn, 0)):
+                continue
+            # Where no other is still to come, it is as all leave it, which is mostly known.
+            is_wide = len(timeline.holds) == 1 or nodes.bit_count() > BATCH
+            later = reduce(or_, others.values(), 0) if is_wide else nodes
+            if later.bit_count() < (nodes & ~later).bit_count():
+                shown, state, nodes = state, (self.free_until(end) or live).copy(), nodes & later
+                for rank in ascending(later):
+                    state.index.put(rank, shown.index.free[rank])
             left: dict[NodeTimeline, FreeResources] = {}
-            for rank in ascending(reservation.nodes & roomy & among):
+            for rank in ascending(nodes):
                 if (node := timeline.node(rank)) in left:
                     pass
                 elif node.is_particular:
@@ -230,8 +250,7 @@ class Calendar:
                     so_far[node] = before.booked(node.booking_of(reservation.turn))
                     left[node] = so_far[node].left_until(end)
                 state.index.put(rank, left[node])
-            if left:
-                yield key, state
+            yield key, state
 
     def backlog(self, request: Request) -> float:
         """Return about what effort `warm` would take."""
@@ -242,7 +261,13 @@ class Calendar:
         return effort + self._open_ended.behind * _EFFORT_OF_LASTING
 
     def warm(self, request: Request, budget: float) -> None:
-        """Do about so much of the work that a first reservation needs, and that outlasts exits."""
+        """Do about so much of what `match` has paused in, or else the first reservation needs."""
+        if self._paused_end is not None and (timeline := self._valid_timeline()):
+            with suppress(Paused):
+                view = self._view_until(timeline, self._paused_end, budget)
+                view.refresh(timeline, view.stale)
+                self._paused_end = None
+            return
         limit = self.effort + budget
         for _ in self._warming(self._matcher.compile(request)):
             if self.effort >= limit:
@@ -275,6 +300,34 @@ class Calendar:
             self._search = None
             return self._hold(end.value or _NOTHING, now)
         return None
+
+    def _match_in(
+        self,
+        view: Unreserved,
+        timeline: Timeline,
+        request: Request,
+        unhindered: Allocation,
+        among: int | None,
+    ) -> Allocation | None:
+        """Match a job that runs into a reservation, given where it would go if there were none."""
+        compiled, mix = self._compiled(request), self._state.mix
+        nodes = compiled.allowed & (-1 if among is None else among)
+        single = single_of(compiled)
+        if single is None or single.count.min != single.count.max:
+            view.refresh(timeline, nodes | 1 << self._state.cluster_index.pool_rank)
+            return self._matcher.match(request, view.state, among, mix)
+        portion = self._caches.planner.portion_of(single.chunk)
+        most = compiled.fewest_nodes + _CHOICE_OF_NODES
+        # That may be far from the first in line.
+        view.refresh(timeline, best := to_mask(grant.rank for grant in unhindered.grants))
+        while True:
+            first = view.first_passing(timeline, portion, nodes & portion.hosts, most)
+            allocation = (
+                self._matcher.match(request, view.state, first | best, mix) if first else None
+            )
+            if allocation or first.bit_count() < most:
+                return allocation
+            most *= 4
 
     def _as_upkeep(self, steps: Iterator[None]) -> Iterator[None]:
         before = self.effort
@@ -312,9 +365,7 @@ class Calendar:
         yield from self._as_upkeep(self._warming_open_ended())
         if not open_ended.in_service(request):
             return None
-        while self._endless:
-            open_ended.promise((yield from timeline.outline(self._endless[-1])))
-            self._endless.pop()
+        yield from self._promising(timeline)
         if not single and open_ended.may_have_a_start(request, endless=is_endless):
             hold = yield from planner.by_matching(timeline, request, compiled, now, duration)
             if hold:
@@ -323,6 +374,15 @@ class Calendar:
         self._running.effort += (4 + len(claim.grants)) * 2 * EFFORT_OF_PLACING
         return Hold.exactly(claim, inf, inf, self._state.cluster_index)
 
+    def _promising(self, timeline: Timeline) -> Iterator[None]:
+        while self._endless:
+            turn, nodes = self._endless.popitem()
+            ranks = list(islice(ascending(nodes), BATCH))
+            self._open_ended.promise(timeline.outline(turn, ranks))
+            if rest := nodes ^ to_mask(ranks):
+                self._endless[turn] = rest
+            yield
+
     def _hold(self, hold: Hold, now: float) -> Reservation:
         timeline = self._current_timeline()
         start = now if hold.since == NOW else hold.since
@@ -330,7 +390,7 @@ class Calendar:
         insort(self._starts, start)
         # `_open_ended` knows the claims that it has made itself.
         if hold.end == inf and (hold.portion or start != inf):
-            self._endless.append(turn)
+            self._endless[turn] = hold.nodes
         if start == inf or not (hold.portion and hold.portion.is_counted_everywhere):
             self._is_by_counts = False
         return Reservation(start, hold, timeline, turn)
@@ -353,19 +413,20 @@ class Calendar:
         nodes = (self._running.timelines[grant.rank] for grant in allocation.grants)
         return any(node.changes_at(first, NOW) for node in nodes)
 
-    def _view_until(self, timeline: Timeline, end: float) -> Unreserved:
+    def _view_until(self, timeline: Timeline, end: float, budget: float = inf) -> Unreserved:
         _finish(self._running.catch_up())
+        met, views = -1, self._caches.views
         # Only a reservation's start takes anything away, so look no further than the last one.
         if end != inf:
-            end = nextafter(self._starts[bisect_left(self._starts, end) - 1], inf)
-        views = self._caches.views
-        view = views.pop(end) if end in views else None
+            met = bisect_left(self._starts, end)
+            end = nextafter(self._starts[met - 1], inf) if met else nextafter(NOW, inf)
+        view = views.pop(met) if met in views else None
         if view is None or view.state.outages is not self._state.outages:
-            view = Unreserved(self._state, end)
-        views[end] = view
+            view = Unreserved(self._state)
+        views[met] = view
         if len(views) > _VIEWS:  # The one that was used longest ago goes.
             del views[next(iter(views))]
-        view.follow(timeline)
+        view.follow(timeline, end, budget)
         return view
 
     def _compiled(self, request: Request) -> CompiledRequest:

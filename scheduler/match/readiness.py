@@ -41,7 +41,7 @@ class Readiness:
     def effort_on_node(portion: Portion) -> float:
         if not portion.is_counted_everywhere:
             return 6 if portion.is_one_per_node else 20
-        return 0.4 if portion.is_one_per_node else 2
+        return 0.8 if portion.is_one_per_node else 2.5
 
     def outdate(self, ranks: list[int]) -> None:
         self.stale |= self._gains.keys() & ranks

@@ -16,7 +16,7 @@ from skerry.scheduler.model.allocation import Allocation
 
 BATCH = 256  # of nodes or grants, after which long work may pause
 _SHARED_TIMELINES = 1024
-_EFFORT_OF_GRANT, _EFFORT_OF_NODE = 0.2, 0.4
+_EFFORT_OF_GRANT, _EFFORT_OF_NODE = 0.25, 0.5
 
 
 class Running:

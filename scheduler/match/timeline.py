@@ -97,20 +97,15 @@ class Timeline:
             if (node := self.node(rank)) not in known:
                 known[node] = node.grant_of(turn, hold.portion)
             if grant := known[node]:
-                grants.append(Grant(rank, *grant[1:]))
+                grants.append(_on_rank(rank, grant))
         return Allocation(tuple(grants))
 
-    def outline(self, turn: int) -> Generator[None, None, Allocation]:
-        """Return a reservation's ids and amounts without its slots, with pauses."""
-        hold, grants = self.holds[turn], []
-        if hold.allocation is not None:
-            return hold.allocation
-        for rank in ascending(hold.nodes):
-            node = self.node(rank)
-            grants.append(Grant(rank, *node.grants[turn][1:]))
-            self.running.effort += 1 + len(node.bookings)
-            yield
-        return Allocation(tuple(grants))
+    def outline(self, turn: int, ranks: list[int]) -> Allocation:
+        """Return a reservation's ids and amounts on some of its nodes, without its slots."""
+        nodes = [self.node(rank) for rank in ranks]
+        self.running.effort += sum(2 + len(node.bookings) for node in nodes)
+        grants = (node.grants[turn] for node in nodes)
+        return Allocation(tuple(map(_on_rank, ranks, grants)))
 
     def earliest(
         self, portion: Portion, count: Count, now: float, duration: float
@@ -161,3 +156,7 @@ class Timeline:
             successor = node.booked(Booking(turn, since, end, portion, units))
             self._successors[node, units] = successor
         return successor
+
+
+def _on_rank(rank: int, grant: Grant) -> Grant:
+    return Grant(rank, *grant[1:])

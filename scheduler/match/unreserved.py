@@ -5,13 +5,21 @@ kept for as long as the node has the same jobs and bookings, even in a plan that
 """
 
 from itertools import islice, zip_longest
+from math import inf
 
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.node_timeline import NodeTimeline, Portion
+from skerry.scheduler.match.running import BATCH
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.match.timeline import Hold, Timeline
+
+_EFFORT_OF_COUNTING, _EFFORT_OF_CHOOSING = 1.5, 3  # on one node, by whether its ids matter
+
+
+class Paused(Exception):  # noqa: N818  # running out of budget is no error
+    """An answer needs more nodes to be worked out than its budget allows. Those done stay done."""
 
 
 class Unreserved:
@@ -20,32 +28,49 @@ class Unreserved:
     A node without room for any job is shown as it is now.
     """
 
-    def __init__(self, live: ReadOnlyState, end: float) -> None:
+    def __init__(self, live: ReadOnlyState) -> None:
         self.state, self.stale = live.copy(), 0
-        self._live, self._end = live, end
+        self._live, self._end, self._limit = live, inf, inf
         self._holds: tuple[Hold, ...] = ()
         self._pinned = 0
 
-    def follow(self, timeline: Timeline) -> None:
-        """Mark the nodes whose bookings differ from those of the last call."""
-        if timeline.holds is not self._holds:
-            differing = self._pinned | timeline.pinned
-            for old, new in zip_longest(self._holds, timeline.holds):
-                if old is not new:
-                    differing |= _difference(old, new)
+    def follow(self, timeline: Timeline, end: float, budget: float) -> None:
+        """Show that plan until that end from now on, and pause once so much effort is spent."""
+        before, holds = self._holds, timeline.holds
+        if holds is not before or end != self._end:
             index, pool = self._live.index, 1 << self._live.cluster_index.pool_rank
-            self.stale |= differing & (index.nodes_in(index.grid.with_room) | pool)
-        self._holds, self._pinned = timeline.holds, timeline.pinned
+            current = (index.nodes_in(index.grid.with_room) | pool) & ~self.stale
+            differing = self._pinned | timeline.pinned
+            if len(before) == len(holds) == 1 and _is_moved(before[0], holds[0]):
+                # Most exits move the start a little, past the ends on only a few nodes.
+                differing |= _regrouped(before[0], holds[0])
+                early, late = sorted((before[0].since, holds[0].since))
+                nodes = timeline.running.timelines
+                ranks = ascending(holds[0].nodes & current & ~differing)
+                differing |= to_mask(r for r in ranks if nodes[r].change_after(early) <= late)
+            else:
+                for old, new in zip_longest(before, holds):
+                    if end != self._end or old is not new:
+                        differing |= _difference(old, new, is_same_view=end == self._end)
+            self.stale |= differing & current
+        self._holds, self._pinned, self._end = holds, timeline.pinned, end
+        self._limit = timeline.running.effort + budget
 
     def refresh(self, timeline: Timeline, nodes: int) -> None:
-        index, live = self.state.index, self._live.index.free
+        """Work those nodes out. It may raise `Paused`."""
+        index, live, running = self.state.index, self._live.index.free, timeline.running
         pool_rank = self._live.cluster_index.pool_rank
         known: dict[NodeTimeline, FreeResources] = {}
-        for rank in ascending(nodes & self.stale):
+        for number, rank in enumerate(ascending(nodes & self.stale), 1):
+            if not number % (BATCH // 4) and running.effort > self._limit:
+                self.stale &= ~(nodes & (1 << rank) - 1)
+                raise Paused
             avail = live[rank]
             if avail.cores & ~avail.out_cores or rank == pool_rank or avail.idle:
                 if (node := timeline.node(rank)) not in known:
                     known[node] = node.left_until(self._end) if node.bookings else avail
+                    dear = node.is_particular * len(node.bookings)
+                    running.effort += _EFFORT_OF_COUNTING + _EFFORT_OF_CHOOSING * dear
                 avail = known[node]
             if avail is not index.free[rank]:
                 index.put(rank, avail)
@@ -72,11 +97,23 @@ class Unreserved:
         return found
 
 
-def _difference(old: Hold | None, new: Hold | None) -> int:
-    """Return the nodes on which two holds may not be the same."""
-    if old and new and old.portion and (old[:2], old.portion) == (new[:2], new.portion):
-        nodes = 0
-        for units in old.tiers.keys() | new.tiers:
-            nodes |= old.tiers.get(units, 0) ^ new.tiers.get(units, 0)
-        return nodes
+def _is_moved(old: Hold, new: Hold) -> bool:
+    """Return whether two lone holds differ only in their nodes, and in a start that both have."""
+    is_alike = old.portion is not None and old.portion is new.portion
+    return is_alike and old.since != new.since and inf not in (old.since, new.since)
+
+
+def _regrouped(old: Hold, new: Hold) -> int:
+    """Return the nodes on which two holds of one portion have other numbers of units."""
+    nodes = 0
+    for units in old.tiers.keys() | new.tiers:
+        nodes |= old.tiers.get(units, 0) ^ new.tiers.get(units, 0)
+    return nodes
+
+
+def _difference(old: Hold | None, new: Hold | None, *, is_same_view: bool) -> int:
+    """Return the nodes on which two holds may not leave the same."""
+    is_alike = old and new and old.portion and (*old[:2], old.portion) == (*new[:2], new.portion)
+    if old and new and is_alike and is_same_view:
+        return _regrouped(old, new)
     return (old.nodes if old else 0) | (new.nodes if new else 0)

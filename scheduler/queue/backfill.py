@@ -27,6 +27,7 @@ from skerry.jobspec.model import Request
 from skerry.scheduler.match.compiled import Joined
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.match.state import Outages, State
+from skerry.scheduler.match.unreserved import Paused
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Memo, Setback
 from skerry.scheduler.queue.backoff import Backoff, nodes_to_avoid
@@ -115,11 +116,8 @@ class BackfillScheduler:
     def has_work(self) -> bool:
         """Whether a pass has a job to try, a reservation to make or jobs to describe."""
         front = self._state.reservations
-        if (
-            self._scout
-            or self._is_waking
-            or (front.deferred and (self.keeps_estimates or front.is_cold))
-        ):
+        is_planning = (front.deferred and self.keeps_estimates) or front.is_cold
+        if self._scout or self._is_waking or is_planning:
             return True
         return self._next() is not None or not self._state.pending.is_described
 
@@ -308,7 +306,11 @@ class BackfillScheduler:
         state, front = self._state, self._state.reservations
         left, on_starts, effort = budget + reach, 0, state.effort
         while left > 0 and on_starts < budget and (job := self._next()):
-            found = self._try(job, now)
+            try:
+                found = self._try(job, now)
+            except Paused:
+                left, state.revision = 0, state.revision + 1
+                break
             starts = start(job, found, now) if found and not front.deferred else ()
             before, effort = effort, state.effort
             cost = _COST_OF_MATCH + effort - before
@@ -440,7 +442,9 @@ class BackfillScheduler:
         # Hashing a request costs about as much as matching it, so not while nothing has failed.
         if too_long and (least := too_long.get(request)) is not None and duration >= least:
             return None
-        allocation = self._state.reservations.calendar.match(request, now, duration)
+        calendar = self._state.reservations.calendar
+        self._state.revision += calendar.has_paused
+        allocation = calendar.match(request, now, duration, budget=_PASS_BUDGET)
         if allocation is None:
             matcher, made = self.resources.matcher, self._state.reservations.made
             fits_briefly = made and matcher.fits(request, self.resources.state)
@@ -502,11 +506,11 @@ class BackfillScheduler:
     def _plan_ahead(self, now: float, budget: int) -> int:
         """Spend the rest of a pass on estimates, and return the cost."""
         front = self._state.reservations
-        if self.keeps_estimates:
+        if self.keeps_estimates and not front.calendar.has_paused:
             return self._reserve(now, len(front.deferred), budget)
         if not front.is_cold:
             return 0
-        front.calendar.warm(front.deferred[0].request, budget)  # The view can then draft it.
+        front.warm(budget)
         self._state.revision += 1
         return budget
 

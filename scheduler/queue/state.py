@@ -70,9 +70,16 @@ class Reservations:
 
     @property
     def is_cold(self) -> bool:
-        """Whether the first reservation is still to be made, and too dear to make in one go."""
+        """Whether passes must do more before a reader may ask what the reservations leave."""
+        if self.calendar.has_paused:
+            return True
         is_due = self.deferred and not self.made
         return bool(is_due) and self.calendar.backlog(self.deferred[0].request) > _MOST_AT_ONCE
+
+    def warm(self, budget: float) -> None:
+        """Do so much of the work that `is_cold` tells of."""
+        if first := self.first:
+            self.calendar.warm(first.request, budget)
 
     def make_next(self, now: float, budget: float = inf) -> None:
         """Reserve for the first deferred job, or get as far with that as the budget allows."""

@@ -95,6 +95,8 @@ class QueueView:
         if not matcher.has_room(request, live):
             return False
         front = self._current(now)
+        if front.is_cold:  # Passes are still finding out.
+            return True
         if all(end <= each.start and end < inf for each in front.made.values()):
             return True
         # A match looks at only as many reserved nodes as it needs, but places the job on each.

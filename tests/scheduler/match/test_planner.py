@@ -9,8 +9,9 @@ import pytest
 from skerry.scheduler.match import unreserved
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.model.events import ClockTicked, JobsSubmitted
+from skerry.scheduler.queue import backfill
 from skerry.scheduler.queue import state as queue_state
-from tests.scheduler.core.bench import Bench
+from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.history import for_each_seed
 from tests.scheduler.match.build import Scene, copies, machine, request
 
@@ -59,6 +60,24 @@ class Story:
         self.running[job := next(self.ids)] = allocation, self.now + duration
         self.calendar.add(job, *self.running[job])
 
+    def left_by(self, reservations, end):
+        """Works out slowly what stays free until the end."""
+        left, dated = self.scene.state.copy(), [r for r in reservations if r.start < inf]
+        moments = {each.start for each in dated} | ({1e9} if end == inf else set())
+        for moment in moments:
+            then = self.scene.state.copy()
+            for allocation, until in self.running.values():
+                if until <= moment:
+                    then.release(allocation)
+            kept = [each for each in dated if each.start <= moment < each.end]
+            kept += [each for each in reservations if each.start == inf and moment == 1e9]
+            avails = then.index.free
+            for grant in (grant for each in kept for grant in each.allocation.grants):
+                avails[grant.rank] = avails[grant.rank].allocate(grant)
+            for rank, avail in enumerate(avails):
+                left.index.put(rank, left.index.free[rank].intersect(avail))
+        return left
+
     def move_on(self):
         rng, state = self.rng, self.scene.state
         self.now += rng.choice([0, 0, 1])
@@ -78,20 +97,32 @@ def spelt_out(plan):
     return [(each.start, each.allocation) for each in plan]
 
 
+def with_room(state):
+    return [avail for avail in state.index.free if avail.offered()[0]]
+
+
 def compare_with_a_new_calendar(seed):
     story = Story(seed)
     for _ in range(55):
         asked, duration = story.wish(SMALL)
         if allocation := story.calendar.match(asked, 0, duration):
-            story.start(allocation, duration)
+            story.start(allocation, duration + story.rng.randrange(1 + seed % 4 * 3))
     for _ in range(8):
         story.move_on()
         fresh, plan = story.anew(), story.plan(story.calendar, budget=1)
         assert spelt_out(plan) == spelt_out(story.plan(fresh))
+        for end in story.now + 40, inf:
+            met = {each: each for each in plan if each.start < end or end == inf}
+            for last, left in story.calendar.narrowing(met, end, -1):
+                added = [each for each in met if each.turn <= last.turn]
+                slowly = story.left_by(added, end)  # Fewer of them might do with other ids.
+                assert left.totals().cores >= slowly.totals().cores
+                assert len(added) < len(met) or with_room(left) == with_room(slowly)
         for _ in range(4):
             asked, duration = story.wish(SMALL)
-            if story.rng.random() < 0.3:
-                story.calendar.free_until(inf)
+            if story.rng.random() < 0.5:
+                end = story.now + duration
+                assert with_room(story.calendar.free_until(end)) == with_room(fresh.free_until(end))
             allocation = story.calendar.match(asked, story.now, duration)
             assert allocation == fresh.match(asked, story.now, duration)
             if allocation:
@@ -130,6 +161,19 @@ def test_small_jobs_behind_a_wide_one_cost_only_their_own_nodes(limit, small_lim
         assert bench.submit("slot>core", small_limit).state == "RUN"
 
     assert calendar.effort - before < 100 and sum(shown) < 100
+
+
+def test_a_job_that_many_nodes_must_be_worked_out_for_is_tried_over_several_passes(monkeypatch):
+    monkeypatch.setattr(backfill, "_PASS_BUDGET", 50)
+    bench = Bench(copies(machine(4), 200))
+    bench.submit_all(*(bench.job("slot>core[3]", 100 + number) for number in range(200)))
+    wide = bench.submit("node[200]>slot>core[4]", 10)
+    bench.handle(JobsSubmitted([long := bench.job("slot>core", 500)]), ClockTicked(0))
+    assert (bench.why(long)["code"], bench.core.next_tick()) == ("unplanned", 0)
+
+    bench.tell()
+
+    assert (bench.why(long)["behind"], bench.core.next_tick()) == (name(wide), None)
 
 
 def test_passes_prepare_a_first_reservation_that_is_too_dear_for_a_reader(monkeypatch):
