@@ -128,7 +128,7 @@ class Form:
     def _describe(self, member: Request, unit: NodeRequest, units: int, nodes: int) -> None:
         named = {"nodes": nodes, "units": units, "idle": int(unit.exclusive)}
         named |= {"cores": unit.cores, "gpus": unit.gpus}
-        self.amounts.update(named.items())
+        self.amounts.update(item for item in named.items() if item[1])
         self.amounts.update(floors(unit.vertex.total))
         self.memory_leaves = unit.vertex.total.get(MEMORY, 0)
         self.filter = member.gpu if unit.vertex.needs_devices else None
@@ -168,7 +168,7 @@ class Footprints:
         amounts = form.amounts
         if sizes:
             amounts = amounts.copy()
-            for (kind, _), size in sorted(sizes.items(), key=itemgetter(1), reverse=True):
+            for (kind, _), size in sizes.items() if len(sizes) == 1 else _largest_first(sizes):
                 gauge, leaves = (_MEMORY, form.memory_leaves) if kind == "memory" else (_SHARE, 1)
                 if gauge in amounts:  # The smallest leaf, which is last, stands for its type.
                     amounts[gauge] = size * leaves >> _MB
@@ -191,6 +191,10 @@ class Footprints:
         shapes = self._cluster_index.ranks_of.items()
         usable = ((eligible(topo, wanted, self._matcher.mps), ranks) for topo, ranks in shapes)
         return sum(ranks for devices, ranks in usable if devices.gpus or devices.slices)
+
+
+def _largest_first(sizes: dict[tuple[str, int], int]) -> list[tuple[tuple[str, int], int]]:
+    return sorted(sizes.items(), key=itemgetter(1), reverse=True)
 
 
 def _flatten(

@@ -32,6 +32,21 @@ class Query(NamedTuple):
     most: Mapping[Hashable, int] = MappingProxyType({})
 
 
+_NO_ROW = Row({}, ())
+
+
+def _transposed(rows: Sequence[Row]) -> tuple[dict[Hashable, list[int]], dict[Hashable, int]]:
+    """Return each amount by position, and the positions that have each mark."""
+    numbers: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(rows))
+    marked: defaultdict[Hashable, int] = defaultdict(int)
+    for position, (amounts, marks) in enumerate(rows):
+        for name, amount in amounts.items():
+            numbers[name][position] = amount
+        for mark in marks:
+            marked[mark] |= 1 << position
+    return numbers, marked
+
+
 class Page:
     """Jobs in the order of their arrival. Their rows are added later, and in batches."""
 
@@ -75,15 +90,12 @@ class Page:
         rest = self.waiting >> self.described
         offset = self.described + (rest & -rest).bit_length() - 1 if rest else len(self.jobs)
         jobs = self.jobs[offset : offset + most]
-        numbers: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(jobs))
-        marked: defaultdict[Hashable, int] = defaultdict(int)
-        for position, job in enumerate(jobs):
-            if job:
-                amounts, marks = row_of(job)
-                for name, amount in amounts.items():
-                    numbers[name][position] = amount
-                for mark in marks:
-                    marked[mark] |= 1 << position
+        rows = [row_of(job) if job else _NO_ROW for job in jobs]
+        if rows and rows.count(rows[0]) == len(rows):
+            numbers = {name: [amount] * len(rows) for name, amount in rows[0].amounts.items()}
+            marked = dict.fromkeys(rows[0].marks, (1 << len(rows)) - 1)
+        else:
+            numbers, marked = _transposed(rows)
         for name, column in numbers.items():
             self._columns[name] = self._columns.get(name, ZERO).extended(offset, column)
         for mark, positions in marked.items():
