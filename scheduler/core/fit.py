@@ -107,6 +107,9 @@ class DryRun:
                         started[job.id] = allocation
             # As in the core, a job is seen to start only after the pass and the look that follows.
             top.scheduler.preempt(now, self._grace_of)
+            while top.scheduler.is_looking:
+                yield
+                top.scheduler.preempt(now, self._grace_of)
             for job in unseen:
                 yield
                 self._transitions.decide(self._table.dependencies.job_starts(job), now)

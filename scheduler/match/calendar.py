@@ -32,6 +32,7 @@ from skerry.scheduler.match.open_ended import OpenEnded
 from skerry.scheduler.match.planner import EFFORT_OF_PLACING, Planner, Search, single_of
 from skerry.scheduler.match.refusal import Refusal
 from skerry.scheduler.match.running import BATCH, Running
+from skerry.scheduler.match.search import tally
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.match.timeline import Hold, Timeline
 from skerry.scheduler.match.unreserved import Paused, Unreserved
@@ -290,11 +291,11 @@ class Calendar:
 
         A request that does not fit what is in service gets a reservation of nothing.
         """
-        timeline, limit = self._current_timeline(), self.effort + budget
+        timeline, limit = self._current_timeline(), self.effort + tally.choices + budget
         if self._search is None or self._search[0] != job:
             self._search = job, self._searching(timeline, job, request, now, duration or inf)
         try:
-            while self.effort < limit:
+            while self.effort + tally.choices < limit:
                 next(self._search[1])
         except StopIteration as end:
             self._search = None

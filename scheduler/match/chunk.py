@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import chain, islice
+from math import inf
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
@@ -18,6 +19,7 @@ from skerry.scheduler.match.mix import Demand, Mix
 from skerry.scheduler.match.placement import Fragmented, Placement, place, place_and_rate
 from skerry.scheduler.match.policy import Order, Policy, extremes, fewest_nodes, floors, preference
 from skerry.scheduler.match.request import MIG, MatchOptions, Need, NodeRequest
+from skerry.scheduler.match.search import Interrupted, tally
 from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.model.allocation import Allocation, Grant
 
@@ -38,8 +40,14 @@ class MatchContext:
         self.cluster_index = cluster_index
         self.policy = policy
         self.grid = cluster_index.grid
-        self.place = lru_cache(_PLACEMENTS)(place_and_rate if policy.packs else place)
+        self.place = lru_cache(_PLACEMENTS)(self._place)
         self.request = lru_cache(_NODE_REQUESTS)(NodeRequest)
+        self.limit = inf  # of the searches' tally, past which no new placement is begun
+
+    def _place(self, request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
+        if tally.choices > self.limit:
+            raise Interrupted
+        return place_and_rate(request, avail) if self.policy.packs else place(request, avail)
 
 
 class Chunk:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from math import inf
 from typing import Literal
 
 from skerry.jobspec.constraint import Constraint
@@ -53,6 +54,8 @@ class Matcher:
         self.allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
         self._compiling = 0
+        # The choices that one match may replay before it raises `Interrupted`.
+        self.patience = inf
 
     @property
     def effort(self) -> int:
@@ -72,7 +75,13 @@ class Matcher:
         For a job that is to start, `mix` is that of the live state. It decides where, not whether.
         """
         compiled = self.compile(request)
-        return None if isinstance(compiled, Refusal) else compiled.match(state.index, among, mix)
+        if isinstance(compiled, Refusal):
+            return None
+        self._context.limit = tally.choices + self.patience
+        try:
+            return compiled.match(state.index, among, mix)
+        finally:
+            self._context.limit = inf
 
     def can_ever_fit(self, request: Request) -> bool:
         """Return whether the request fits the empty cluster, with everything in service."""

@@ -26,7 +26,8 @@ from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.match.topology import Domain, NodeTopology, eligible
 from skerry.scheduler.model.allocation import UNIFIED, Slot, added, clients_of
 
-_ALLOWANCE = 20_000  # choices replayed on one node: about a tenth of a second
+# Choices replayed on one node. On an idle one the answer is final, and worth a tenth of a second.
+_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 20_000, 2_000
 NO_ARRANGEMENT = Shortfall("slot", 1, 0)
 TOO_INTRICATE = Shortfall("slot", 1, 0, "search")
 _new = tuple.__new__
@@ -60,8 +61,9 @@ def place(request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
         return Shortfall("node", 1, 0)
     if lacking := supply.shortfall(request.vertex, avail.topo.node):
         return lacking
+    allowance = _ALLOWANCE if avail.idle else _ALLOWANCE_WHEN_BUSY
     try:
-        placement = explore(lambda trail: _Attempt(request, supply, trail).run(), _ALLOWANCE)
+        placement = explore(lambda trail: _Attempt(request, supply, trail).run(), allowance)
     except GaveUp:
         return TOO_INTRICATE
     if placement and request.ranges:

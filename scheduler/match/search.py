@@ -21,6 +21,10 @@ class GaveUp(Exception):  # noqa: N818
     """The search used its allowance with arrangements still untried."""
 
 
+class Interrupted(Exception):  # noqa: N818
+    """A match has searched on many nodes. What it found is remembered, so it may be made again."""
+
+
 class _Tally:
     """The choices that all searches have replayed. Only differences mean anything."""
 

@@ -26,6 +26,7 @@ from weakref import ref
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.compiled import Joined
 from skerry.scheduler.match.resources import Resources
+from skerry.scheduler.match.search import Interrupted, tally
 from skerry.scheduler.match.state import Outages, State
 from skerry.scheduler.match.unreserved import Paused
 from skerry.scheduler.model.allocation import Allocation
@@ -52,6 +53,7 @@ POLICIES = tuple(policy.name for policy in _POLICIES)
 _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8  # beyond what the matcher counts
 _COST_OF_RESERVATION = 20
+_MOST_CHOICES = 1000  # that a match replays in one pass, beyond those on one node
 _LEAST_PATIENCE = 2  # restarts in a row
 _REACH = 2500  # The pass after those may try so much more, which mostly spares a scout.
 # The most work that is thrown away although it is still sound. It is well within one pass, since
@@ -86,6 +88,7 @@ class BackfillScheduler:
         self.resources, self.view = state.resources, QueueView(state)
         self._frozen: list[ref[QueueState]] = []  # the books of copies that `freeze` has made
         self._scout: BackfillScheduler | None = None
+        self._interruptions = 0  # of the match that is under way
         self._is_waking = False  # The last pass only ended pauses.
 
     def copy(self, now: float) -> "BackfillScheduler":
@@ -120,6 +123,11 @@ class BackfillScheduler:
         if self._scout or self._is_waking or is_planning:
             return True
         return self._next() is not None or not self._state.pending.is_described
+
+    @property
+    def is_looking(self) -> bool:
+        """Whether `preempt` has begun a look, and not finished it."""
+        return self._preemption.is_looking
 
     @property
     def next_due(self) -> float:
@@ -308,7 +316,7 @@ class BackfillScheduler:
         while left > 0 and on_starts < budget and (job := self._next()):
             try:
                 found = self._try(job, now)
-            except Paused:
+            except (Interrupted, Paused):
                 left, state.revision = 0, state.revision + 1
                 break
             starts = start(job, found, now) if found and not front.deferred else ()
@@ -442,12 +450,18 @@ class BackfillScheduler:
         # Hashing a request costs about as much as matching it, so not while nothing has failed.
         if too_long and (least := too_long.get(request)) is not None and duration >= least:
             return None
-        calendar = self._state.reservations.calendar
-        self._state.revision += calendar.has_paused
-        allocation = calendar.match(request, now, duration, budget=_PASS_BUDGET)
+        matcher, front = self.resources.matcher, self._state.reservations
+        self._state.revision += front.calendar.has_paused
+        # Each time it gets a little longer, in case not all that it has found is remembered.
+        matcher.patience = _MOST_CHOICES + 10 * self._interruptions
+        self._interruptions += 1
+        try:
+            allocation = front.calendar.match(request, now, duration, budget=_PASS_BUDGET)
+        finally:
+            matcher.patience = inf
+        self._interruptions = 0
         if allocation is None:
-            matcher, made = self.resources.matcher, self._state.reservations.made
-            fits_briefly = made and matcher.fits(request, self.resources.state)
+            fits_briefly = front.made and matcher.fits(request, self.resources.state)
             too_long[request] = duration if fits_briefly else 0
         return allocation
 
@@ -518,10 +532,11 @@ class BackfillScheduler:
         """Reserve for deferred jobs, as far as the budget goes, and return the cost."""
         state, front, cost = self._state, self._state.reservations, 0
         for _ in range(min(most, len(front.deferred))):
-            effort, upkeep = front.calendar.effort, front.calendar.upkeep
+            effort, upkeep, choices = front.calendar.effort, front.calendar.upkeep, tally.choices
             front.make_next(now, max(budget - cost, _COST_OF_RESERVATION))
             state.revision += 1
             cost += (own := _COST_OF_RESERVATION + int(front.calendar.effort - effort))
+            cost += tally.choices - choices
             state.cost += own - int(front.calendar.upkeep - upkeep)
             if cost >= budget:
                 break

@@ -39,6 +39,10 @@ class Preemption:
         self._look: _Look | None = None  # one that is unfinished
 
     @property
+    def is_looking(self) -> bool:
+        return self._look is not None
+
+    @property
     def next_look(self) -> float:
         if self._look:
             return 0.0

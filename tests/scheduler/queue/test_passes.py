@@ -2,7 +2,9 @@
 
 import pytest
 
+from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import Retry
+from skerry.scheduler.match.search import tally
 from skerry.scheduler.model.events import (
     ClockStepped,
     ClockTicked,
@@ -14,7 +16,7 @@ from skerry.scheduler.model.events import (
 )
 from skerry.scheduler.queue import backfill, preemption
 from tests.scheduler.core.bench import Bench
-from tests.scheduler.match.build import copies, machine
+from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, with_gpus
 
 
 def tick(bench, *events):
@@ -83,6 +85,24 @@ def test_a_pass_counts_what_its_matches_cost():
     different = started_by_one_pass(lambda number: f"slot>(core,memory[{number + 1}MB])")
 
     assert 0 < different < equal * 0.7
+
+
+def test_a_match_that_searches_on_many_nodes_is_spread_over_passes():
+    eight = with_gpus(*(gpu(number, memory=80 * GB) for number in range(8)), cores=32)
+    bench = Bench(cluster(*[eight] * 6, with_gpus(*eight.gpus, gpu(8, memory=80 * GB), cores=32)))
+    for rank in range(7):
+        bench.submit(f"slot>core[{rank + 1}]", constraint=Constraint("ranks", (), (str(rank),)))
+    job = bench.job("node>(slot:a[5]>(core,gpu-memory[45]),slot:b[7]>(core,gpu-memory[40]))")
+    bench.handle(JobsSubmitted([job]))
+    choices = []
+
+    while job.state == "SCHED":
+        before = tally.choices
+        tick(bench)
+        choices.append(tally.choices - before)
+
+    assert [grant.rank for grant in job.allocation.grants] == [6]
+    assert max(choices) < sum(choices) / 4
 
 
 def preempting():
