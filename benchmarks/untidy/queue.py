@@ -20,12 +20,34 @@ def _different(count: int, shortest: float, longest: float) -> list[dict[str, An
     ]
 
 
+def _unlike(count: int) -> list[dict[str, Any]]:
+    """Jobs that lack different things: a GPU, a share of one, memory, or several nodes."""
+    rng, jobs = random.Random(1), _different(count, 1, 5)
+    for job in jobs:
+        job |= rng.choice(
+            [
+                {"cores": rng.randint(1, 4)},
+                {"gpus": 0, "gpu_memory": f"{rng.randint(9000, 14000)}MB"},
+                {"gpus": 0, "memory": f"{rng.randint(130_000, 200_000)}MB"},
+                {"nodes": (nodes := rng.randint(2, 4)), "tasks": nodes},
+            ]
+        )
+    return jobs
+
+
 def backfill(python: str) -> Iterator[str]:
-    """A one-core job that fits, behind different ones that wait for GPUs while others end."""
-    for count in 10_000, 100_000:
-        with serving(*_CLUSTER, python=python) as daemon:
+    """A one-core job that fits, behind different ones that wait while others end."""
+    for label, policy, waiting in (
+        ("10,000", "easy", _different(10_000, 1, 5)),
+        ("100,000", "easy", _different(100_000, 1, 5)),
+        ("100,000 that lack different things", "easy", _unlike(100_000)),
+        ("10,000 under hybrid", "hybrid", _different(10_000, 1, 5)),
+        ("10,000 under conservative", "conservative", _different(10_000, 1, 5)),
+    ):
+        with serving(*_CLUSTER, "--queue-policy", policy, python=python) as daemon:
             gate = daemon.submit(nodes=16, duration=1000)
-            daemon.submit_all(_different(count, 1, 5))
+            daemon.submit_all(waiting)
+            settle(daemon)
             daemon.call("POST", f"/v1/jobs/{gate}/cancel")
             time.sleep(3)
             with metered(daemon) as cost:
@@ -36,7 +58,7 @@ def backfill(python: str) -> Iterator[str]:
                 jobs = [daemon.call("GET", f"/v1/jobs/{id}?wait=1") for id in small]
             waits = [job["t_run"] - job["t_submit"] for job in jobs if job["t_run"]]
             longest = f"the slowest after {1000 * max(waits, default=0):.0f} ms"
-            yield f"behind {count:,}: {len(waits)} of {len(jobs)} start, {longest}; {cost}"
+            yield f"behind {label}: {len(waits)} of {len(jobs)} start, {longest}; {cost}"
 
 
 def variety(python: str) -> Iterator[str]:

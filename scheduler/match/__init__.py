@@ -7,6 +7,7 @@ placing a `NodeRequest` on its free resources, which depends on nothing else and
     matcher, refusal                   the way in, and refusals as data
     survey, census, column             for refusals: all nodes counted at once
     topology, free, index, state       the compiled graph, and what is free in it
+    footprint                          a request as a few amounts, and what a state lacks of them
     request, compiled                  a request, normalised and then compiled
     shortfall, placement, selection    on one node: whether there is enough, and which to take
     policy, chunk, composite, search   across nodes: their order, and the two solvers
