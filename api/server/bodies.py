@@ -23,6 +23,7 @@ from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, sugges
 from skerry.jobspec.limits import DOCUMENT_BYTES, DURATION, NAME_LENGTH, VALUES
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.template import COPY_NUMBER
+from skerry.scheduler.host.collector import spare_the_young
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.model.submission import TooCostlyError
 from skerry.scheduler.model.views.access import Role
@@ -38,6 +39,7 @@ StoredJobspec = TypeAliasType("StoredJobspec", object)
 EXAMPLE: JsonDict = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _TOKEN_EXAMPLE: JsonDict = {"user": "ada", "role": "user", "label": "laptop", "lifetime": "90d"}
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
+_SPARED_AT_ONCE = 2500  # jobspecs, which are too few objects to set off a collection
 _MOST_FAULTS = 20  # in one reply
 # No field has more values, except a list of jobspecs, which has no more items.
 _MOST_VALUES = max(VALUES, limits.BULK_JOBS, limits.MANY_IDS)
@@ -90,6 +92,8 @@ class _Listed:
         if self._error is None:
             try:
                 self._budget.check(self._count)
+                if self._count % _SPARED_AT_ONCE == _SPARED_AT_ONCE - 1:
+                    spare_the_young()
                 jobspec = _jobspec_at("/jobspecs/{}", written, self._count)
             except (JobspecError, TooCostlyError) as error:
                 self._error = error.with_traceback(None)  # Its frames would hold the item.

@@ -34,7 +34,8 @@ async def validate(
 
     Raise UnsatisfiableError if a job could never run in its instance.
     """
-    instance, time_slice = open_instance(table, submission.parent), TimeSlice(budget=_MOST_SECONDS)
+    instance = open_instance(table, submission.parent)
+    time_slice = TimeSlice(budget=_MOST_SECONDS if len(submission.jobspecs) > 1 else inf)
     rules = instance.scheduler.view.rules
     has_rules = bool(rules.queues or rules.user_caps)
     has_defaults = bool(rules.queues) or rules.grace is not None

@@ -17,6 +17,7 @@ from typing import TypeVar
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
+from skerry.scheduler.host.collector import spare_the_young
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.job import Dependency, Job, JobAttributes, Outcome
@@ -218,6 +219,7 @@ class SubmissionBatch:
                 self._is_answered.clear()
                 await self._is_answered.wait()
             self._last_id, self._stays_below = max(self._last_id, ids.stop - 1), False
+        entry.jobs, entry.answers = [], []  # An error's traceback may keep the entry.
         await self._tidy()
         while entry.submission.jobspecs:  # Freeing takes a twentieth of the time of reading.
             del entry.submission.jobspecs[-_FREED_AT_ONCE:]
@@ -234,6 +236,7 @@ class SubmissionBatch:
         for start, stop in _pieces(submission):
             while len(jobs) < stop:
                 jobs += islice(made, min(stop - len(jobs), _MOST_WEIGHT))
+                spare_the_young()
                 if time_slice.is_over:
                     await time_slice.pause()
             awaited = entry.note_dependencies(start, stop) if submission.dependencies else set()
@@ -272,7 +275,8 @@ def _weight(submission: Submission) -> int:
     jobspecs = submission.jobspecs
     if len(jobspecs) > _MOST_WEIGHT:
         return len(jobspecs)
-    size = sum([len(jobspec.json) for _, jobspec, _ in runs(jobspecs)])
+    are_copies = jobspecs[0] is jobspecs[-1]
+    size = len(jobspecs[0].json) if are_copies else sum([len(each.json) for each in jobspecs])
     return len(jobspecs) + size // _BYTES_A_WEIGHT + sum(map(len, submission.dependencies.values()))
 
 

@@ -30,6 +30,12 @@ async def keep_collections_short(jobs: Sized) -> None:
         gc.callbacks.remove(_freeze_if_many)
 
 
+def spare_the_young() -> None:
+    """Freeze all objects unscanned, since nearly all were just made for jobs, and will live on."""
+    if _freeze_if_many in gc.callbacks:
+        gc.freeze()
+
+
 def _freeze_if_many(phase: str, info: Mapping[str, int]) -> None:
     """Freeze the old objects, and sooner if this collection has left no garbage among them."""
     if phase == "stop" and (generation := info["generation"]):

@@ -28,7 +28,7 @@ class TimeSlice:
     def __init__(self, seconds: float = _LONGEST_SLICE, *, budget: float = inf) -> None:
         self._seconds, self._budget = seconds, budget
         self.has_paused = False  # If so, others have run, and what was read earlier may be stale.
-        self._resumed_at = thread_time()
+        self._resumed_at = thread_time() if budget < inf else 0.0  # It takes a system call.
         self._ends_at = monotonic() + seconds
 
     @property

@@ -4,8 +4,9 @@ from collections.abc import Hashable
 from math import inf
 from struct import Struct
 
+from skerry.jobspec.model import Request
 from skerry.scheduler.match.footprint import ANYWHERE, Footprint, Footprints, Reading
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Job, JobAttributes
 from skerry.scheduler.queue.page import Query, Row
 from skerry.scheduler.queue.quotas import Quotas, Scope
 from skerry.scheduler.queue.size import GRAIN, ROUNDING, Sizes
@@ -13,6 +14,7 @@ from skerry.scheduler.queue.size import GRAIN, ROUNDING, Sizes
 PREEMPTIBLE = Query(marks=["preemptible"])
 _LEAST, _MOST = ({name: (end, name) for name in ("jobs", "cores", "gpus")} for end in "<>")
 _FLOAT, _INTEGER = Struct("d"), Struct("Q")
+_REQUESTS_KEPT = 256  # A sweep takes turns among a few.
 
 
 class Rows:
@@ -20,16 +22,22 @@ class Rows:
 
     def __init__(self, footprints: Footprints, quotas: Quotas, sizes: Sizes) -> None:
         self._footprints, self._quotas, self._sizes = footprints, quotas, sizes
-        self._last: tuple[Job, Row] | None = None
+        # By the request's id, since hashing it is slow.
+        self._last: dict[int, tuple[Request, JobAttributes, float, Row]] = {}
 
     def of(self, job: Job) -> Row:
-        last, row = self._last or (None, None)
-        is_alike = last and last.request is job.request and last.attributes is job.attributes
-        if not (row and last and is_alike) or job.setback or last.setback:
-            row = self._new(job)
-        elif job.duration != last.duration:
-            row = Row({**row.amounts, "span": _in_order(job.span or inf)}, row.marks)
-        self._last = job, row
+        if job.setback:
+            return self._new(job)
+        own = job.attributes
+        if last := self._last.get(id(job.request)):
+            _, other, duration, row = last
+            if other is own or (other.user == own.user and other[2:] == own[2:]):  # but for names
+                if job.duration == duration:
+                    return row
+                return Row({**row.amounts, "span": _in_order(job.span or inf)}, row.marks)
+        if len(self._last) == _REQUESTS_KEPT:
+            self._last.clear()
+        self._last[id(job.request)] = job.request, own, job.duration, (row := self._new(job))
         return row
 
     def _new(self, job: Job) -> Row:

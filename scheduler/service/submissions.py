@@ -33,9 +33,11 @@ from skerry.scheduler.service.errors import InvalidError
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import FitOptions, SubmitOptions
+from skerry.scheduler.store.codec import JobRecord
 from skerry.scheduler.store.store import Store
 
 _MOST_WARNINGS = 20
+_READ_AT_ONCE = 32
 _FIT_SLICE = 0.01  # seconds; short, since every fit in progress has one before others go on
 
 # An idempotency key, and the document that a repeat must come with to get the first one's jobs.
@@ -61,6 +63,8 @@ class SubmissionService:
         self._daemon, self._table, self._store = daemon, table, store
         self._lookup, self._viewer = lookup, viewer
         self._fitting = asyncio.Semaphore(limits.FITS_AT_ONCE)
+        self._records: dict[int, JobRecord] = {}
+        self._records_as_of = 0
 
     async def submit(
         self, caller: Caller, jobspec: Jobspec, options: SubmitOptions, retry: Retry = None
@@ -68,9 +72,12 @@ class SubmissionService:
         bulk = Bulk([jobspec])
         submission = self._submission(caller, bulk, options, retry, "/v1/jobs")
         (id,) = await self._submit(submission, bulk)
-        job = self._store.reader.job(id)
-        assert job is not None, f"job {id} is not in the store"
-        return self._viewer.view(job)
+        # Those that shared its commit are about to be answered too.
+        changes = self._store.database.total_changes
+        if id not in self._records or changes != self._records_as_of:
+            self._records = self._store.reader.jobs_from(id, _READ_AT_ONCE)
+            self._records_as_of = changes
+        return self._viewer.view(self._records.pop(id))
 
     async def submit_bulk(
         self, caller: Caller, bulk: Bulk, options: SubmitOptions, retry: Retry = None

@@ -191,7 +191,7 @@ def decode_attributes(
 ) -> JobAttributes:
     """Decode `ATTRIBUTE_COLUMNS`. Equal attributes mostly share an object."""
     if terms is None:
-        return PLAIN_ATTRIBUTES._replace(user=user, name=name, parent=parent, queue=queue)
+        return JobAttributes(user, name, parent, queue, *PLAIN_ATTRIBUTES[4:])
     fields = _DEFAULTS | orjson.loads(terms)
     times, on, *delay = fields["retry"]  # Format 2 has no delay.
     files = [SharedFile(stream=s, number=n, jobs=jobs) for s, n, jobs in fields["shared_files"]]

@@ -40,6 +40,10 @@ _STEPS_AT_ONCE = 200  # of one event log; a few milliseconds if each is in anoth
 _UNCONFIRMED = f"{IS_ACTIVE} AND unconfirmed IS NOT NULL"
 _RECORD_JOINS = f"CROSS JOIN jobspecs ON jobspecs.id = jobs.jobspec {WITH_GRANT}"
 _ONE_JOB = f"SELECT {codec.JOB_COLUMNS} FROM jobs {WITH_SHARED} {_RECORD_JOINS} WHERE {IS_THE_JOB}"
+_JOBS_FROM = f"""
+    SELECT jobs.id, {codec.JOB_COLUMNS} FROM jobs {WITH_SHARED} {_RECORD_JOINS}
+    WHERE jobs.id BETWEEN ? AND ?
+"""
 _MORE = f"CASE WHEN more THEN {LAST} - {FIRST} ELSE 0 END"
 _STATUSES = f"SELECT {FIRST}, {STATUS_COLUMNS}, {_MORE} FROM {IN_SPANS} {WITH_SHARED}"
 _STATUSES_OF_TAG = f"""
@@ -74,6 +78,12 @@ class Reader:
     def job(self, job: int) -> JobRecord | None:
         rows = self.db.execute(_ONE_JOB, {"job": _clamp(job)}).fetchall()
         return self._record(job, rows[0][:]) if rows else None
+
+    def jobs_from(self, job: int, most: int) -> dict[int, JobRecord]:
+        """Return a job that is no copy, and those with the next ids, in one query."""
+        rows = self.db.execute(_JOBS_FROM, (job, job + most - 1))
+        rows.row_factory = None
+        return {row[0]: self._record(row[0], row[1:]) for row in rows.fetchall()}
 
     def jobs(self, query: JobQuery) -> list[JobRecord]:
         """Return the jobs that pass the query, newest first. The daemon must use `find`."""

@@ -28,6 +28,22 @@ _TOO_SLOW = document(
 _NOT_HTTP = document(400, "this is not valid HTTP/1.1")
 
 
+class _JoiningWriter:
+    """Holds back the head of a 201, whose body is at hand, so that both take one system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head, self._is_first = transport, b"", True
+        self.is_closing, self.close = transport.is_closing, transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._is_first and data.startswith(b"HTTP/1.1 201 "):
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+        self._is_first = False
+
+
 class Connection(HttpToolsProtocol):
     """Uvicorn's protocol with a clock. It uses names that uvicorn does not document."""
 
@@ -90,6 +106,8 @@ class Connection(HttpToolsProtocol):
             self._refusal = _TOO_MANY_PIPELINED
             raise OverflowError
         super().on_headers_complete()
+        if self.cycle is not None and self.cycle.scope is self.scope:
+            self.cycle.transport = _JoiningWriter(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
