@@ -42,6 +42,7 @@ _SHORT_STAND_INS: dict[str, object] = {
     "dependencies": ["singleton"],
 }
 _are_valid = validator.accepting("command", "system", "amount")
+_last_environment: list[_Mapping] = [{}]  # A sweep mostly has one, which is then held once.
 _new = tuple.__new__  # A NamedTuple's own constructor takes twice as long.
 
 
@@ -94,7 +95,7 @@ def _read_full(document: _Mapping, json: bytes) -> Jobspec:
         memory, vertex["count"] = vertex["count"], 1
         if type(memory) is not int or "with" in vertex:
             raise _UnusualError
-    if not _are_valid([command, own, 1 if memory is None else memory]):
+    if not _are_valid([command, own] if memory is None else [command, own, memory]):
         raise _UnusualError
     return _filled(_stencil_of(document), json, command, own, memory)
 
@@ -116,7 +117,7 @@ def _read_short(short: _Mapping) -> Jobspec:
         own["duration"] = seconds or 0
     if "dependencies" in own:
         own["dependencies"] = list(map(builder.as_dependency, own["dependencies"]))
-        if not own["dependencies"] or not _are_valid([command, own, 1]):
+        if not own["dependencies"] or not _are_valid([command, own]):
             raise _UnusualError
     memory = None
     if "memory" in short:
@@ -138,10 +139,14 @@ def _filled(
     name = own["job"].pop("name", None) if "job" in own else None
     if not command[0] or parser.may_be_flux(command) or own.get("job"):
         raise _UnusualError
-    # A secret is taken out of the document, and a variable that is unset goes to the tasks.
-    variables = len(environment) if environment else 0
-    if environment and len(parser.read_environment(environment)) < variables:
-        raise _UnusualError
+    if environment == (last := _last_environment[0]):
+        environment = last
+    elif environment:
+        # A secret is taken out of the document, and a variable that is unset goes to the tasks.
+        variables = len(environment)
+        if len(parser.read_environment(environment)) < variables:
+            raise _UnusualError
+        _last_environment[0] = environment
     dependencies: tuple[tuple[str, str], ...] = ()
     if "dependencies" in own:
         dependencies = workflow.read_dependencies(own["dependencies"], notes := Notes())
@@ -150,7 +155,7 @@ def _filled(
     fields = (
         json,
         _with_memory(stencil, memory) if memory else stencil.request,
-        (_new(Task, (command, *stencil.task_rest)), *stencil.other_tasks),
+        (_new(Task, (command,) + stencil.task_rest),) + stencil.other_tasks,  # noqa: RUF005
         name or parser.default_name(command),
         float(own.get("duration", 0)),
         parser.read_cwd(own["cwd"]) if "cwd" in own else None,

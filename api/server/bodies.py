@@ -39,7 +39,8 @@ StoredJobspec = TypeAliasType("StoredJobspec", object)
 EXAMPLE: JsonDict = {"command": ["python", "train.py"], "cores": 4, "gpus": 1}
 _TOKEN_EXAMPLE: JsonDict = {"user": "ada", "role": "user", "label": "laptop", "lifetime": "90d"}
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
-_SPARED_AT_ONCE = 2500  # jobspecs, which are too few objects to set off a collection
+_CHECKED_AT_ONCE = 8  # jobspecs, between two looks at the budget
+_SPARED_AT_ONCE = 2400  # jobspecs, which are too few objects to set off a collection
 _MOST_FAULTS = 20  # in one reply
 # No field has more values, except a list of jobspecs, which has no more items.
 _MOST_VALUES = max(VALUES, limits.BULK_JOBS, limits.MANY_IDS)
@@ -91,11 +92,15 @@ class _Listed:
     def read(self, written: object) -> Jobspec | JobspecError | TooCostlyError:
         if self._error is None:
             try:
-                self._budget.check(self._count)
-                if self._count % _SPARED_AT_ONCE == _SPARED_AT_ONCE - 1:
-                    spare_the_young()
-                jobspec = _jobspec_at("/jobspecs/{}", written, self._count)
-            except (JobspecError, TooCostlyError) as error:
+                if self._count % _CHECKED_AT_ONCE == 0 and self._count:
+                    self._budget.check(self._count)
+                    if self._count % _SPARED_AT_ONCE == 0:
+                        spare_the_young()
+                if (jobspec := stencil.take(written)).unsupported:
+                    raise JobspecError(jobspec.unsupported)
+            except JobspecError as error:
+                self._error = _within(f"/jobspecs/{self._count}", error)
+            except TooCostlyError as error:
                 self._error = error.with_traceback(None)  # Its frames would hold the item.
             else:
                 self._count += 1
@@ -329,12 +334,15 @@ def read_reaped(body: bytes) -> Selection:
     return Selection.of_ids(ReapRequest.read(body).ids)
 
 
-def _jobspec_at(pointer: str, written: object, index: int = 0) -> Jobspec:
+def _jobspec_at(pointer: str, written: object) -> Jobspec:
     try:
         return _supported(stencil.take(written))
     except JobspecError as error:
-        faults = (Fault(pointer.format(index) + at, message) for at, message in error.faults)
-        raise JobspecError(faults) from None
+        raise _within(pointer, error) from None
+
+
+def _within(pointer: str, error: JobspecError) -> JobspecError:
+    return JobspecError(Fault(pointer + at, message) for at, message in error.faults)
 
 
 def _supported(jobspec: Jobspec) -> Jobspec:

@@ -282,14 +282,16 @@ def _weight(submission: Submission) -> int:
 
 def _pieces(submission: Submission) -> Iterator[tuple[int, int]]:
     """Yield the positions from and up to which each piece runs. None divides a jobspec's copies."""
-    start, weight, dependencies = 0, 0.0, submission.dependencies
-    for position, jobspec, _ in runs(submission.jobspecs):
-        if weight >= _MOST_WEIGHT:
-            yield start, position
-            start, weight = position, 0.0
-        weight += 1 + len(jobspec.json) // _BYTES_A_WEIGHT
-        if jobspec.dependencies:
-            weight += len(dependencies[position])
+    start, weight, dependencies, previous = 0, 0, submission.dependencies, None
+    for position, jobspec in enumerate(submission.jobspecs):
+        if jobspec is not previous:
+            if weight >= _MOST_WEIGHT:
+                yield start, position
+                start, weight = position, 0
+            weight += 1 + len(jobspec.json) // _BYTES_A_WEIGHT
+            if jobspec.dependencies:
+                weight += len(dependencies[position])
+            previous = jobspec
     yield start, len(submission.jobspecs)
 
 
@@ -299,34 +301,26 @@ def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
     They get copies of names and durations. Python can give no memory back to the system that lies
     near an object still in use, so the originals would pin all that the jobspecs took.
     """
-    urgency, uid, previous, stored = submission.urgency, submission.user.uid, None, first
-    copies, last_terms = submission.copies or repeat(None), None
+    urgency, uid, shared_files = submission.urgency, submission.user.uid, submission.shared_files
+    copies, previous, last_terms = submission.copies or repeat(None), None, None
     for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
         if jobspec is not previous:
             previous, stored, request = jobspec, id, jobspec.request
-            limit = jobspec.duration + 0.0
-            shell, files = jobspec.shell, submission.shared_files.get(id - first)
+            limit, name, shell = jobspec.duration + 0.0, jobspec.name, jobspec.shell
+            files = shared_files and shared_files.get(id - first)
             if (terms := (_terms_of(jobspec), not jobspec.dependencies, files)) != last_terms:
                 attributes = _interned(_attributes(jobspec, submission, id - first, first))
                 last_terms = terms
-            elif jobspec.name != attributes.name:
-                attributes = attributes.renamed(jobspec.name.encode().decode())
+            elif name != attributes.name:
+                attributes = attributes.renamed(name.encode().decode())
             awaited = _dependencies(submission, id - first, first) if attributes.depends else ()
+        # By position, which takes half the time.
+        # fmt: off
         yield Job(
-            id=id,
-            request=request,
-            duration=limit,
-            t_submit=now,
-            urgency=urgency,
-            uid=uid,
-            copy=copy,
-            jobspec_id=stored,
-            exit_timeout=shell.exit_timeout,
-            exit_on_error=shell.exit_on_error,
-            t_logged=now,
-            attributes=attributes,
-            dependencies=awaited,
+            id, request, limit, now, urgency, uid, copy, stored, shell.exit_timeout,
+            shell.exit_on_error, now, attributes, awaited,
         )
+        # fmt: on
 
 
 def _attributes(jobspec: Jobspec, submission: Submission, index: int, first: int) -> JobAttributes:

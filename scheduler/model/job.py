@@ -248,7 +248,7 @@ class JobSnapshot(Struct, frozen=True, gc=False):
     record: dict[str, Any] | None
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False)
 class Job:
     """An active job. What it is submitted with has no defaults, so that none can be forgotten.
 

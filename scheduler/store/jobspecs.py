@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import msgspec
 import orjson
 
 from skerry.jobspec import stencil
@@ -17,6 +18,15 @@ _KEPT_OF_A_BATCH = 256  # Later ones are likely to wait, and would only hold mem
 # A page of the listing may repeat one summary a thousand times.
 _COMMAND_LENGTH = 8192
 _WARNING_LENGTH = 400
+_encode = msgspec.json.Encoder().encode
+
+
+class _Summary(msgspec.Struct, gc=False):
+    """What a listing shows of a jobspec, so that it never reads whole documents."""
+
+    command: Sequence[str]
+    redirected: bool
+    warnings: Sequence[str]
 
 
 class JobspecCache:
@@ -51,13 +61,13 @@ class JobspecCache:
 
 
 def _summary(jobspec: Jobspec) -> bytes:
-    """Return what a listing shows of a jobspec, so that it never reads whole documents."""
     command, shell = jobspec.tasks[0].command, jobspec.shell
     if len(jobspec.json) > _COMMAND_LENGTH:
         command = _shortened(command)
     is_redirected = bool(shell.stdout.path or shell.stderr.path)
-    warnings = jobspec.warnings and [str(each)[:_WARNING_LENGTH] for each in jobspec.warnings]
-    return orjson.dumps({"command": command, "redirected": is_redirected, "warnings": warnings})
+    noted = jobspec.warnings
+    warnings = [str(each)[:_WARNING_LENGTH] for each in noted] if noted else ()
+    return _encode(_Summary(command, is_redirected, warnings))
 
 
 def _shortened(command: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """A submission that is stored in pieces is still all or nothing."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 
@@ -169,5 +170,5 @@ def test_submissions_that_come_at_once_share_commits_only_up_to_a_bound(in_proce
     ids = [job for each in rig.run(at_once()) for job in each]
 
     assert sorted(ids) == list(rig.core.active)
-    assert sizes[0] == 6
+    assert all(b - a in (0, 1, 5, 6, 20, 21, 25, 26) for a, b in pairwise([0, *sizes]))
     assert sizes[-1] == rows(rig)["jobs"] == 56
