@@ -4,24 +4,43 @@ A chunk is one kind of thing that a request puts on nodes: a `node` vertex, or a
 none. Its units are alike, so taking the best nodes in turn finds a match if there is one.
 """
 
-import heapq
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
-from itertools import chain, islice
+from functools import cached_property
+from functools import lru_cache
+from functools import partial
+from itertools import chain
+from itertools import filterfalse
+from itertools import islice
 from math import inf
-
 from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.index import ClusterIndex, Index
-from skerry.scheduler.match.mix import Demand, Mix
-from skerry.scheduler.match.placement import Fragmented, Placement, place, place_and_rate
-from skerry.scheduler.match.policy import Order, Policy, extremes, fewest_nodes, floors, preference
-from skerry.scheduler.match.request import MIG, MatchOptions, Need, NodeRequest
-from skerry.scheduler.match.search import Interrupted, tally
-from skerry.scheduler.match.shortfall import Shortfall, Supply
-from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.match.index import ClusterIndex
+from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.mix import Demand
+from skerry.scheduler.match.mix import Mix
+from skerry.scheduler.match.placement import Fragmented
+from skerry.scheduler.match.placement import Placement
+from skerry.scheduler.match.placement import place
+from skerry.scheduler.match.placement import place_and_rate
+from skerry.scheduler.match.policy import Order
+from skerry.scheduler.match.policy import Policy
+from skerry.scheduler.match.policy import fewest_nodes
+from skerry.scheduler.match.policy import floors
+from skerry.scheduler.match.policy import losing_less
+from skerry.scheduler.match.policy import preference
+from skerry.scheduler.match.request import MIG
+from skerry.scheduler.match.request import MatchOptions
+from skerry.scheduler.match.request import Need
+from skerry.scheduler.match.request import NodeRequest
+from skerry.scheduler.match.search import Interrupted
+from skerry.scheduler.match.search import tally
+from skerry.scheduler.match.shortfall import Shortfall
+from skerry.scheduler.match.shortfall import Supply
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.allocation import Grant
+import heapq
 
 _PLACEMENTS = 16_384  # of about 600 bytes each, and more for a node full of slots
 _NODE_REQUESTS = 4_096
@@ -29,6 +48,7 @@ _MISSES = 6  # about as dear as reading a gauge
 _UNBOUNDED = 1 << 62
 _TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
 _TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
+_SPARE_NODES = 2  # put ahead beyond those that are wanted, in case some are passed over
 _new = tuple.__new__
 _Found = tuple[list[Grant], int]  # and how many units they have
 
@@ -91,45 +111,17 @@ class Chunk:
             if not self._floors:
                 return order(index, buckets, among)
             return self._with_amounts(index, among, order, buckets)
+        return self.in_line(index, self.gauged(index, among), order, buckets)
+
+    def in_line(self, index: Index, gauged: int, order: Order, buckets: int) -> Iterator[int]:
+        """Do as `candidates`, among nodes that have passed `gauged`."""
+        if self.preference is None:
+            return order(index, buckets, gauged)
         measure, least = self.preference
         gauge = index.gauge(measure)
-        among = self._gauged(index, among)
-        preferred = gauge.at_least(least, among)
-        tiers = chain(gauge.least_first(preferred), [among ^ preferred])
+        preferred = gauge.at_least(least, gauged)
+        tiers = chain(gauge.least_first(preferred), [gauged ^ preferred])
         return chain.from_iterable(order(index, buckets, tier) for tier in tiers)
-
-    def least_loss_first(
-        self, index: Index, among: int | None, buckets: int, mix: Mix, demand: Demand
-    ) -> Iterator[int]:
-        """Yield `pack`'s candidates, led by those where the mix loses less than on the first.
-
-        A loss is mostly least where a node has the fewest cores for its free GPUs, or the most.
-        Weighing only those packs as well as weighing all, and takes as long on any cluster.
-        """
-        in_line = self.candidates(index, among, self.context.policy.order, buckets)
-        if (first := next(in_line, None)) is None:
-            return
-        loss, avails = mix.worth().loss, index.free
-        if (limit := loss(demand, avails[first])) is None:
-            limit = _UNBOUNDED
-        better = []
-        for bucket, nodes in extremes(index, buckets, self._gauged(index, among)) if limit else ():
-            lost = loss(demand, avails[(nodes ^ nodes - 1).bit_length() - 1])
-            if lost is not None and lost < limit:
-                better.append((lost, bucket, nodes))
-        seen, may_open, avail = set(), True, None
-        for _, bucket, nodes in sorted(better):
-            # Once a used node has been passed over, the other used ones come before an empty one.
-            is_empty = index.grid.counts[bucket].idle
-            may_open &= is_empty
-            for rank in ascending(nodes if may_open or not is_empty else 0):
-                if avails[rank] is not avail:
-                    lost = loss(demand, avail := avails[rank])
-                if lost is None or lost >= limit:
-                    break
-                seen.add(rank)
-                yield rank
-        yield from (rank for rank in chain([first], in_line) if rank not in seen)
 
     def _with_amounts(
         self, index: Index, among: int | None, order: Order, buckets: int
@@ -142,10 +134,11 @@ class Chunk:
             if all(read(avail, argument) >= least for (read, argument), least in self._floors):
                 yield rank
             elif (misses := misses + 1) > _MISSES:
-                yield from order(index, buckets, self._gauged(index, among) & ~to_mask(seen))
+                yield from order(index, buckets, self.gauged(index, among) & ~to_mask(seen))
                 return
 
-    def _gauged(self, index: Index, among: int | None) -> int:
+    def gauged(self, index: Index, among: int | None) -> int:
+        """Return those of the nodes that have enough of each amount."""
         among = self.hosts if among is None else among
         for measure, least in self._floors:
             among = index.gauge(measure).at_least(least, among)
@@ -271,18 +264,27 @@ class Single:
         return _new(Allocation, (tuple(grants), ())), found
 
     def _in_order(
-        self, index: Index, among: int | None, buckets: int, mix: Mix | None
-    ) -> Iterator[int]:
-        if mix:
-            return self.chunk.least_loss_first(index, among, buckets, mix, self._demand)
-        return self.chunk.candidates(index, among, self._policy.order, buckets)
+        self, index: Index, among: int | None, buckets: int, mix: Mix | None, wanted: int
+    ) -> tuple[Iterator[int], int]:
+        """Return the candidates, and how many the mix has put ahead of the first in line."""
+        chunk, order = self.chunk, self._policy.order
+        if mix is None:
+            return chunk.candidates(index, among, order, buckets), 0
+        in_line = chunk.in_line(index, among := chunk.gauged(index, among), order, buckets)
+        if (first := next(in_line, None)) is None:
+            return in_line, 0
+        better = losing_less(index, buckets, among, first, partial(mix.worth().loss, self._demand))
+        ahead = dict.fromkeys(islice(better, wanted + _SPARE_NODES))
+        return chain(ahead, filterfalse(ahead.__contains__, chain([first], in_line))), len(ahead)
 
     def _on_nodes(self, index: Index, among: int | None, limit: int, mix: Mix | None) -> _Found:
         chunk, place, avails = self.chunk, self._place, index.free
-        unit, skips, avail = chunk.unit, self._skips, None
+        ranks, ahead = self._in_order(index, among, chunk.buckets, mix, limit)
+        # Nodes that were put ahead must not use up the tries that would have found a local place.
+        unit, skips, avail = chunk.unit, self._skips and self._skips + ahead, None
         grants: list[Grant] = []
         passed: list[Grant] = []
-        for rank in self._in_order(index, among, chunk.buckets, mix):
+        for rank in ranks:
             if passed and (not skips or index.kind_of(rank) != index.kind_of(passed[0].rank)):
                 grants += passed[: limit - len(grants)]
                 passed.clear()
@@ -327,9 +329,9 @@ class Single:
         if first is None:
             return None
         buckets = self._together & ((1 << block) - 1) << index.kind_of(first) * block
-        ranks = self._in_order(index, among, buckets, mix)
+        ranks, ahead = self._in_order(index, among, buckets, mix, 1)
         fallback = None
-        for rank in islice(ranks, _TRIES_ON_ONE_NODE):
+        for rank in islice(ranks, _TRIES_ON_ONE_NODE + ahead):
             units, placement = chunk.most(index.free[rank], self._limit)
             if placement and units == self._limit:
                 grant = _new(Grant, (rank, *placement))

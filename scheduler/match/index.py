@@ -158,6 +158,9 @@ class Index:
         if moved:
             self._shift(moved << base, before, after)
 
+    def bucket_of(self, rank: int) -> int:
+        return self._buckets[rank]
+
     def kind_of(self, rank: int) -> int:
         """Return the node's block of buckets: whether it has GPUs, and whether it is idle."""
         return self._buckets[rank] // self.grid.block

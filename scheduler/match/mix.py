@@ -8,26 +8,30 @@ one more job fits, ignores memory, and is told the mix.
 
 Jobs of several GPUs need nearly empty nodes, so their weight rises as those become scarce.
 
-All of it follows from what is held, in whole numbers, so a restart or a replay chooses the same.
+All of it follows from what is held, and is worked out in whole numbers, so a restart or a replay
+chooses the same. Sizes are in MB.
 """
 
 from bisect import bisect_left, insort
 from copy import copy
 from functools import lru_cache
 from heapq import nsmallest
+from math import inf
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.index import Index
+from skerry.scheduler.match.index import Counts, Index
 from skerry.scheduler.match.request import CORE, DEVICE, GPU, MEMORY, Amounts
 from skerry.scheduler.model.allocation import Grant
 
 _KINDS = 32  # that count: more pack no better, and each adds to the cost of a match
 # The leading bits that tell kinds apart. Shares need most, since they must add up to a GPU.
 _CORE_BITS, _MEMORY_BITS, _SHARE_BITS = 4, 3, 6
+_MB = 20  # as a shift
 _WHOLE = 1024  # the parts in which fractions are counted
 _UNFED = _WHOLE // 4  # what a GPU counts for if this kind cannot feed it: a lighter one may
+_FED = _WHOLE - _UNFED
 # Beside the jobs that run, one that wants a whole node is expected for this many GPUs of the
 # cluster. So a node is not opened for a trifle, nor for the sake of a few GPU jobs.
 _GPUS_PER_WHOLE_NODE_JOB = 2048
@@ -40,7 +44,7 @@ class Kind(NamedTuple):
     cores: int
     memory: int
     gpus: int
-    share: int  # the bytes of its one GPU, or 0 for whole ones
+    share: int  # of its one GPU, or 0 for whole ones
 
 
 class Demand(NamedTuple):
@@ -50,27 +54,28 @@ class Demand(NamedTuple):
     memory: int
     gpus: int
     devices: int  # whole GPUs where there are any, and otherwise slices
-    shares: tuple[tuple[int, int], ...]  # (bytes, how many), the largest first
+    shares: tuple[tuple[int, int], ...]  # (size, how many), the largest first
 
     @classmethod
     def of(cls, amounts: Amounts, times: int = 1) -> "Demand":
         cores, memory, gpus, devices = (amounts.get(key, 0) for key in (CORE, MEMORY, GPU, DEVICE))
-        shares = sorted(
-            ((size, n * times) for (_, size), n in amounts.items() if size), reverse=True
-        )
-        return cls(cores * times, memory * times, gpus * times, devices * times, tuple(shares))
+        shares = [(size >> _MB or 1, n * times) for (_, size), n in amounts.items() if size]
+        totals = cores * times, memory * times >> _MB, gpus * times, devices * times
+        return cls(*totals, tuple(sorted(shares, reverse=True)))
 
 
-# All that a node's worth depends on: free cores, memory and whole GPUs, the bytes left on each
-# shared GPU in order, and the bytes of one GPU.
+# All that a node's worth depends on: free cores, memory and whole GPUs, the room on each
+# shared GPU in order, and the size of one GPU.
 _Stock = tuple[int, int, int, tuple[int, ...], int]
+_Empty = list[tuple[Counts, int]]  # the sizes of empty nodes, and how many have each
+_Weights = tuple[tuple[Kind, int], ...]
 
 
 class Worth:
     """What free resources are worth to kinds with fixed weights."""
 
-    def __init__(self, weights: tuple[tuple[Kind, int], ...], whole_nodes: int) -> None:
-        self.weights, self.whole_nodes = weights, whole_nodes
+    def __init__(self, weights: _Weights, whole_node_weight: int) -> None:
+        self.weights, self.whole_node_weight = weights, whole_node_weight
         self._kinds: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for (cores, memory, gpus, share), weight in weights:
             self._kinds.setdefault((gpus, share), []).append((cores, memory, weight))
@@ -78,13 +83,13 @@ class Worth:
         self._step = _WHOLE * sum(weight for _, weight in weights) or 1
         self._known: dict[_Stock, int] = {}
 
-    def loss(self, demand: Demand, avail: FreeResources) -> int | None:
-        """Return how far the node's worth would fall, or None if it has too little."""
+    def loss(self, demand: Demand, avail: FreeResources) -> float:
+        """Return how far the node's worth would fall, which is infinite if it has too little."""
         before, opening = _stock(avail)
         if (after := _without(before, demand)) is None:
-            return None
+            return inf
         known = self._known
-        lost = opening * self.whole_nodes + (known.get(before) or self._of(before))
+        lost = opening * self.whole_node_weight + (known.get(before) or self._of(before))
         return (lost - (known.get(after) or self._of(after))) // self._step
 
     def _of(self, stock: _Stock) -> int:
@@ -102,14 +107,16 @@ class Worth:
                 usable = usable * _WHOLE // size
             else:
                 continue
-            for its_cores, its_memory, weight in kinds if jobs else ():
+            if not jobs:
+                continue
+            cores_each, memory_each, weighted = cores * _FED // jobs, memory * _FED // jobs, 0
+            for its_cores, its_memory, weight in kinds:
                 if its_cores <= cores and its_memory <= memory:
-                    fed = _WHOLE - _UNFED
-                    if its_cores * jobs > cores:
-                        fed = fed * cores // (its_cores * jobs)
-                    if its_memory * jobs > memory:
-                        fed = min(fed, (_WHOLE - _UNFED) * memory // (its_memory * jobs))
-                    worth += weight * usable * (_UNFED + fed)
+                    fed = cores_each // its_cores
+                    if memory_each < fed * its_memory:
+                        fed = memory_each // its_memory
+                    weighted += weight * (_UNFED + fed if fed < _FED else _WHOLE)
+            worth += weighted * usable
         if len(self._known) == _REMEMBERED:
             self._known.clear()
         self._known[stock] = worth
@@ -151,35 +158,32 @@ class Mix:
         """Return the present weights. They are powers of two, so that they seldom change."""
         if self._commonest is None:
             self._commonest = nsmallest(_KINDS, map(_standing, self.counts, self.counts.values()))
-        index, unheld = self._index, _leading(self._unheld, 4)
-        buckets = index.filled & index.grid.idle
-        empty = [(bucket, index.nodes[bucket]) for bucket in ascending(buckets)]
-        if (grounds := (self._commonest, unheld, empty)) != self._grounds:
-            self._grounds = grounds
-            self._reweigh(self._commonest, unheld, empty)
+        index, empty = self._index, []
+        for bucket in ascending(index.filled & index.grid.idle):
+            empty.append((index.grid.counts[bucket], _leading(index.nodes[bucket].bit_count(), 3)))
+        if (grounds := (self._commonest, _leading(self._unheld, 3), empty)) != self._grounds:
+            self._grounds, weights = grounds, _weights(*grounds)
+            whole_node_weight = self._gpus * _scarcity(0, 1, *grounds[1:])
+            if (weights, whole_node_weight) != (self._worth.weights, self._worth.whole_node_weight):
+                self._worth = Worth(weights, whole_node_weight)
         return self._worth
 
-    def _reweigh(
-        self, commonest: list[tuple[int, Kind]], unheld: int, empty: list[tuple[int, int]]
-    ) -> None:
-        sizes = [(self._index.grid.counts[bucket], nodes.bit_count()) for bucket, nodes in empty]
 
-        def scarcity(cores: int, gpus: int) -> int:
-            """Return the square of how many GPUs are free for each on an empty node this large."""
-            hosts = (
-                n * each.gpus for each, n in sizes if each.cores >= cores and each.gpus >= gpus
-            )
-            return _leading(unheld**2 // (sum(hosts) + gpus) ** 2, 1) or 1
+def _weights(commonest: list[tuple[int, Kind]], unheld: int, empty: _Empty) -> _Weights:
+    weights = []
+    for standing, kind in commonest:
+        scarcity = _scarcity(kind.cores, kind.gpus, unheld, empty) if kind.gpus > 1 else 1
+        weights.append((kind, -standing // kind.gpus * scarcity))
+    return tuple(weights)
 
-        weights = []
-        for standing, kind in commonest:
-            jobs = -standing // kind.gpus * _GPUS_PER_WHOLE_NODE_JOB
-            weights.append(
-                (kind, jobs * scarcity(kind.cores, kind.gpus) if kind.gpus > 1 else jobs)
-            )
-        new = tuple(weights), self._gpus * scarcity(0, 1)
-        if new != (self._worth.weights, self._worth.whole_nodes):
-            self._worth = Worth(*new)
+
+def _scarcity(cores: int, gpus: int, unheld: int, empty: _Empty) -> int:
+    """Return the square of how many GPUs are free, for each on an empty node that is this large."""
+    on_empty = gpus
+    for counts, nodes in empty:
+        if counts.cores >= cores and counts.gpus >= gpus:
+            on_empty += nodes * counts.gpus
+    return _leading(unheld**2 // on_empty**2, 1) or 1
 
 
 def _standing(kind: Kind, count: int) -> tuple[int, Kind]:
@@ -197,19 +201,21 @@ def _leading(number: int, bits: int) -> int:
 def _kind(cores: int, memory: int, gpus: int, shares: tuple[tuple[int, int], ...]) -> Kind:
     share = 0
     if not gpus:  # Shares of several GPUs stand for a job of one.
-        gpus, share = 1, _leading(max(size for _, size in shares), _SHARE_BITS)
+        gpus, share = 1, _leading(max(size for _, size in shares) >> _MB, _SHARE_BITS) or 1
         cores, memory = cores // len(shares), memory // len(shares)
-    return Kind(_leading(cores, _CORE_BITS), _leading(max(memory, 0), _MEMORY_BITS), gpus, share)
+    return Kind(
+        _leading(cores, _CORE_BITS) or 1, _leading(memory >> _MB, _MEMORY_BITS), gpus, share
+    )
 
 
 @lru_cache(_REMEMBERED)
 def _stock(avail: FreeResources) -> tuple[_Stock, int]:
-    """Return the node's stock, and what it is worth to one job that wants a whole node."""
+    """Return the node's stock, and its worth to jobs that want a whole node, at a weight of 1."""
     cores, gpus, _ = avail.offered()
-    rooms = tuple(sorted(avail.room_in_shared().values()))
-    size = max((gpu.memory or 0 for gpu in avail.topo.gpu.values()), default=0)
-    stock = cores.bit_count(), max(avail.memory, 0), gpus.bit_count(), rooms, size
-    return stock, gpus.bit_count() * _WHOLE**2 if avail.idle else 0
+    rooms = tuple(sorted(room >> _MB for room in avail.room_in_shared().values()))
+    size = max((gpu.memory or 0 for gpu in avail.topo.gpu.values()), default=0) >> _MB
+    stock = cores.bit_count(), max(avail.memory, 0) >> _MB, gpus.bit_count(), rooms, size
+    return stock, avail.idle * gpus.bit_count() * _WHOLE**2 // _GPUS_PER_WHOLE_NODE_JOB
 
 
 def _without(stock: _Stock, demand: Demand) -> _Stock | None:

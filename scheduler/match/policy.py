@@ -14,12 +14,19 @@ _MB = 20  # sizes are gauged in whole MB, rounded down on both sides, to save di
 
 # The ranks that are in these buckets and, unless it is None, in this set of nodes.
 Order = Callable[[Index, int, int | None], Iterator[int]]
+Loss = Callable[[FreeResources], float]  # what placing a job on such a node would cost the mix
 
 
 def _fullest_first(index: Index, buckets: int, among: int | None) -> Iterator[int]:
-    for bucket in ascending(buckets & index.filled):
-        nodes = index.nodes[bucket]
-        yield from ascending(nodes if among is None else nodes & among)
+    buckets &= index.filled
+    if among is not None and 4 * among.bit_count() < buckets.bit_count():
+        # Sorting a few nodes is quicker than looking for them in many buckets.
+        places = sorted((index.bucket_of(rank), rank) for rank in ascending(among))
+        yield from (rank for bucket, rank in places if buckets >> bucket & 1)
+        return
+    for bucket in ascending(buckets):
+        if nodes := index.nodes[bucket] if among is None else index.nodes[bucket] & among:
+            yield from ascending(nodes)
 
 
 def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]:
@@ -35,7 +42,30 @@ def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]
             yield from ascending(nodes if among is None else nodes & among)
 
 
-def extremes(index: Index, buckets: int, among: int) -> list[tuple[int, int]]:
+def losing_less(index: Index, buckets: int, among: int, first: int, loss: Loss) -> Iterator[int]:
+    """Yield nodes with a smaller loss than the first in line, the least first.
+
+    A loss is mostly least where a node has the fewest cores for its free GPUs, or the most.
+    Weighing only those packs as well as weighing all, and takes as long on any cluster.
+    """
+    avails, better = index.free, []
+    if not (limit := loss(avails[first])):
+        return
+    for bucket, nodes in _extremes(index, buckets, among):
+        if (lost := loss(avails[(nodes ^ nodes - 1).bit_length() - 1])) < limit:
+            better.append((lost, bucket, nodes))
+    may_open, avail = True, None
+    for _, bucket, nodes in sorted(better):
+        # If a used node is passed over for locality, the other used ones come before an empty one.
+        is_empty = index.grid.counts[bucket].idle
+        may_open &= is_empty
+        for rank in ascending(nodes) if may_open or not is_empty else ():
+            if avails[rank] is not avail and loss(avail := avails[rank]) >= limit:
+                break
+            yield rank
+
+
+def _extremes(index: Index, buckets: int, among: int) -> list[tuple[int, int]]:
     """Return each row's buckets with the fewest and the most free cores, and their nodes."""
     buckets &= index.filled
     width, members, found = index.grid.row, index.nodes, []
