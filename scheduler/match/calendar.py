@@ -319,8 +319,12 @@ class Calendar:
             return self._matcher.match(request, view.state, among, mix)
         portion = self._caches.planner.portion_of(single.chunk)
         most = compiled.fewest_nodes + _CHOICE_OF_NODES
-        # That may be far from the first in line.
-        view.refresh(timeline, best := to_mask(grant.rank for grant in unhindered.grants))
+        # The nodes that the mix prefers may be far from the first in line.
+        best = to_mask(grant.rank for grant in unhindered.grants)
+        if mix.counts and best & timeline.held:
+            other = self._matcher.match(request, self._state, nodes & ~timeline.held, mix)
+            best |= to_mask(grant.rank for grant in other.grants) if other else 0
+        view.refresh(timeline, best)
         while True:
             first = view.first_passing(timeline, portion, nodes & portion.hosts, most)
             allocation = (

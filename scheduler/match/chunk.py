@@ -117,11 +117,16 @@ class Chunk:
         """Do as `candidates`, among nodes that have passed `gauged`."""
         if self.preference is None:
             return order(index, buckets, gauged)
-        measure, least = self.preference
-        gauge = index.gauge(measure)
-        preferred = gauge.at_least(least, gauged)
-        tiers = chain(gauge.least_first(preferred), [gauged ^ preferred])
+        preferred = self.preferred(index, gauged)
+        tiers = chain(index.gauge(self.preference[0]).least_first(preferred), [gauged ^ preferred])
         return chain.from_iterable(order(index, buckets, tier) for tier in tiers)
+
+    def preferred(self, index: Index, among: int) -> int:
+        """Return those of the nodes that go first, as where a share can join a shared GPU."""
+        if self.preference is None:
+            return 0
+        measure, least = self.preference
+        return index.gauge(measure).at_least(least, among)
 
     def _with_amounts(
         self, index: Index, among: int | None, order: Order, buckets: int
@@ -164,7 +169,7 @@ class Chunk:
 
     def lacks_amounts(self, index: Index, among: int | None, units: int) -> bool:
         """Return whether the gauges leave too few nodes, which spares trying each of the others."""
-        return bool(self._floors) and not self.has_room(index, self._gauged(index, among), units)
+        return bool(self._floors) and not self.has_room(index, self.gauged(index, among), units)
 
     def most(self, avail: FreeResources, limit: int) -> tuple[int, Placement | None]:
         """Return how many units, up to the limit, fit on a node together, and where."""
@@ -273,6 +278,8 @@ class Single:
         in_line = chunk.in_line(index, among := chunk.gauged(index, among), order, buckets)
         if (first := next(in_line, None)) is None:
             return in_line, 0
+        if (preferred := chunk.preferred(index, among)) >> first & 1:
+            among = preferred
         better = losing_less(index, buckets, among, first, partial(mix.worth().loss, self._demand))
         ahead = dict.fromkeys(islice(better, wanted + _SPARE_NODES))
         return chain(ahead, filterfalse(ahead.__contains__, chain([first], in_line))), len(ahead)

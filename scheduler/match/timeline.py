@@ -40,6 +40,7 @@ class Timeline:
     def __init__(self, running: Running) -> None:
         self.running, self.outages = running, running.state.outages
         self.holds: tuple[Hold, ...] = ()  # in turn
+        self.held = 0  # the nodes of those
         self.pinned = 0  # the nodes whose bookings have kept their ids when a job started there
         self._booked: dict[int, NodeTimeline] = {}
         # The last hold goes onto its nodes only as they are asked for: a lone one seldom does.
@@ -59,6 +60,7 @@ class Timeline:
 
     def hold(self, hold: Hold) -> int:
         """Add a reservation, and return its turn."""
+        self.held |= hold.nodes
         for _ in self._apply_last():
             pass
         self.holds += (hold,)

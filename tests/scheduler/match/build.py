@@ -113,7 +113,7 @@ class Scene:
         self.state = State(self.cluster)
 
     def match(self, text, **options):
-        return self.matcher.match(request(text, **options), self.state)
+        return self.matcher.match(request(text, **options), self.state, mix=self.state.mix)
 
     def start(self, text, **options):
         allocation = self.match(text, **options)

@@ -96,7 +96,7 @@ def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed, monkeypa
     for _ in range(40):
         text, request = any_request(rng)
         assert matcher.can_ever_fit(request) == empty.fits(request), text
-        allocation = matcher.match(request, state)
+        allocation = matcher.match(request, state, mix=state.mix)
         assert bool(allocation) == world.fits(request, idle_nodes_only=policy[-1] == "x"), text
         refusal = matcher.diagnose(request, state)
         assert (refusal is None) == bool(allocation)
