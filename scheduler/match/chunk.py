@@ -4,43 +4,31 @@ A chunk is one kind of thing that a request puts on nodes: a `node` vertex, or a
 none. Its units are alike, so taking the best nodes in turn finds a match if there is one.
 """
 
+import heapq
 from collections.abc import Iterator
-from functools import cached_property
-from functools import lru_cache
-from functools import partial
-from itertools import chain
-from itertools import filterfalse
-from itertools import islice
+from functools import cached_property, lru_cache, partial
+from itertools import chain, filterfalse, islice
 from math import inf
+
 from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
-from skerry.scheduler.match.index import ClusterIndex
-from skerry.scheduler.match.index import Index
-from skerry.scheduler.match.mix import Demand
-from skerry.scheduler.match.mix import Mix
-from skerry.scheduler.match.placement import Fragmented
-from skerry.scheduler.match.placement import Placement
-from skerry.scheduler.match.placement import place
-from skerry.scheduler.match.placement import place_and_rate
-from skerry.scheduler.match.policy import Order
-from skerry.scheduler.match.policy import Policy
-from skerry.scheduler.match.policy import fewest_nodes
-from skerry.scheduler.match.policy import floors
-from skerry.scheduler.match.policy import losing_less
-from skerry.scheduler.match.policy import preference
-from skerry.scheduler.match.request import MIG
-from skerry.scheduler.match.request import MatchOptions
-from skerry.scheduler.match.request import Need
-from skerry.scheduler.match.request import NodeRequest
-from skerry.scheduler.match.search import Interrupted
-from skerry.scheduler.match.search import tally
-from skerry.scheduler.match.shortfall import Shortfall
-from skerry.scheduler.match.shortfall import Supply
-from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.allocation import Grant
-import heapq
+from skerry.scheduler.match.index import ClusterIndex, Index
+from skerry.scheduler.match.mix import Demand, Mix
+from skerry.scheduler.match.placement import Fragmented, Placement, place, place_and_rate
+from skerry.scheduler.match.policy import (
+    Order,
+    Policy,
+    fewest_nodes,
+    floors,
+    losing_less,
+    preference,
+)
+from skerry.scheduler.match.request import MIG, MatchOptions, Need, NodeRequest
+from skerry.scheduler.match.search import Interrupted, tally
+from skerry.scheduler.match.shortfall import Shortfall, Supply
+from skerry.scheduler.model.allocation import Allocation, Grant
 
 _PLACEMENTS = 16_384  # of about 600 bytes each, and more for a node full of slots
 _NODE_REQUESTS = 4_096
@@ -167,6 +155,10 @@ class Chunk:
                 return True
         return False
 
+    def may_take(self, index: Index, among: int | None, units: int) -> bool:
+        """Do as `has_room`, on the nodes that have the right shape and the amounts for one unit."""
+        return self.has_room(index, self.gauged(index, self.narrow(among)), units)
+
     def lacks_amounts(self, index: Index, among: int | None, units: int) -> bool:
         """Return whether the gauges leave too few nodes, which spares trying each of the others."""
         return bool(self._floors) and not self.has_room(index, self.gauged(index, among), units)
@@ -243,6 +235,10 @@ class Single:
             if type(placement) is Placement:
                 return _new(Allocation, ((_new(Grant, (rank, *placement)),), ()))
         return self.counted(index, among)[0]
+
+    def may_fit(self, index: Index, among: int | None) -> bool:
+        """Return whether the least count fits by counting. False is certain, and True is not."""
+        return self.chunk.may_take(index, among, self.count.min)
 
     def counted(
         self, index: Index, among: int | None, mix: Mix | None = None

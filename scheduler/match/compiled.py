@@ -126,6 +126,7 @@ class CompiledRequest:
         self._outer = [path for path in paths if len(path) == 1 or _is_outer(at(needs, path[:-1]))]
         # Fluxion takes what the next node has; `pack` looks for the nodes that have most.
         self._inner = [path for path in paths if path not in self._outer and context.policy.packs]
+        self._are_all_outer = self._outer == paths
         self.match: _Match = self._match_ranges
         if isinstance(self.solver, Single) and not self._inner:
             self.match = self.solver.match
@@ -150,6 +151,8 @@ class CompiledRequest:
         return max(bounds, default=0)
 
     def _match_ranges(self, index: Index, among: int | None, mix: Mix | None) -> Allocation | None:
+        found: dict[Needs, Allocation | None] = {}
+
         def attempt(needs: Needs, mix: Mix | None = None) -> Allocation | None:
             solver = self.solver if needs is self.needs else self._compile(needs)
             try:
@@ -157,19 +160,30 @@ class CompiledRequest:
             except GaveUp:
                 return None
 
+        def fits(needs: Needs) -> bool:
+            if needs not in found:
+                found[needs] = attempt(needs)
+            return found[needs] is not None
+
         needs = self.needs
         if not self._outer and not self._inner:
             return attempt(needs, mix)
-        least = attempt(at_least(needs))
-        if least is None:
+        if not fits(least := at_least(needs)):
             return None
         paths = self._outer + self._inner
         if self._outer and isinstance(self.solver, Single):
-            units = self.solver.counted(index, among)[1]
+            counter = self._compile(with_count(least, (0,), needs[0].count))
+            assert isinstance(counter, Single), "only counts differ"
+            units = counter.counted(index, among)[1]
             needs, paths = with_count(needs, (0,), Count(units, units)), self._inner
         for path in paths:
-            needs = grow(needs, path, lambda trial: attempt(trial) is not None)
-        return attempt(needs, mix) or least
+            # Counting costs little, and is mostly right: then one match does instead of thirty.
+            most = grow(needs, path, lambda trial: self._compile(trial).may_fit(index, among))
+            needs = most if fits(at_least(most)) else grow(needs, path, fits)
+        # The last match that fitted is the answer, unless ranges grow further or the mix has a say.
+        if isinstance(self.solver, Composite) and self._are_all_outer:
+            return found.get(at_least(needs)) or found[least]
+        return attempt(needs, mix) or found[least]
 
 
 class CompiledGroup(CompiledRequest):

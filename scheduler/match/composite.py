@@ -7,8 +7,8 @@ use, and never which.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import ascending
@@ -21,8 +21,8 @@ from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Region
 
-# Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
-_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000
+# Choices replayed. On idle nodes the answer is final, and worth about 60 ms.
+_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 8_000, 3_000
 _Units = Counter[tuple[Chunk, tuple[str, ...]]]  # on one node, by chunk and spanning slots
 
 
@@ -33,13 +33,15 @@ class Scope(NamedTuple):
     claimed: int = 0  # the nodes of the exclusive regions that it is in
 
 
-@dataclass(slots=True)
-class _Piece:
-    """One unit on one node, with the spanning slots that are listed there."""
+class _Lead(NamedTuple):
+    """The unit on the first node of something, where the slots that span it are listed."""
 
     rank: int
     chunk: Chunk
-    labels: tuple[str, ...] = ()
+    labels: list[str]
+
+
+_rank = attrgetter("rank")
 
 
 class Composite:
@@ -58,24 +60,34 @@ class Composite:
     def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Allocation | None:
         """Return an allocation, or None. Raises GaveUp if the search is too long."""
         among = self.allowed if among is None else among & self.allowed
-        if not self.suffices(self.root, 1, self.top.region, index, among):
-            return None
-        if next(self.overall_shortfalls(index, among), None):
+        if not self.may_fit(index, among, places=True):
             return None
         busy = index.nodes_in(index.grid.all ^ index.grid.idle) & among
         allowance = _ALLOWANCE_WHEN_BUSY if busy else _ALLOWANCE
         return explore(lambda trail: _Attempt(self, index, among, trail).run(), allowance)
 
-    def suffices(self, need: Need, times: int, region: Region, index: Index, among: int) -> bool:
+    def may_fit(self, index: Index, among: int | None, *, places: bool = False) -> bool:
+        """Return False if some part lacks room. Without `places`, that is only counted."""
+        among = self.allowed if among is None else among & self.allowed
+        if next(self.overall_shortfalls(index, among), None):
+            return False
+        return self.suffices(self.root, 1, self.top.region, index, among, places)
+
+    def suffices(
+        self, need: Need, times: int, region: Region, index: Index, among: int, places: bool
+    ) -> bool:
         """Return whether each chunk would fit if it were alone."""
         count = times * need.amount
-        if need in self.chunks:
-            return self.room(self.chunks[need], index, among & region.ranks, count) >= count
+        if chunk := self.chunks.get(need):
+            if not places:
+                return chunk.may_take(index, among & region.ranks, count)
+            return self.room(chunk, index, among & region.ranks, count) >= count
         if need.type == "slot":
-            return all(self.suffices(each, count, region, index, among) for each in need.children)
+            children = need.children
+            return all(self.suffices(c, count, region, index, among, places) for c in children)
         if need.type in self.cluster_index.shared_pools:
             return self.pool_total(need.type, region, index) >= count
-        usable = self.usable_regions(need, region, index, among)
+        usable = self.usable_regions(need, region, index, among, places)
         return any(found >= count for found, _ in enumerate(usable, 1))
 
     def room(self, chunk: Chunk, index: Index, among: int, enough: int) -> int:
@@ -89,7 +101,7 @@ class Composite:
         return found
 
     def usable_regions(
-        self, need: Need, outer: Region, index: Index, among: int
+        self, need: Need, outer: Region, index: Index, among: int, places: bool = True
     ) -> Iterator[Region]:
         idle = index.nodes_in(index.grid.idle) & among if need.exclusive else 0
         for region in self.cluster_index.regions[:: -1 if self.context.policy.high else 1]:
@@ -98,7 +110,7 @@ class Composite:
                 continue
             if need.exclusive and region.ranks & ~idle:
                 continue
-            if all(self.suffices(each, 1, region, index, among) for each in need.children):
+            if all(self.suffices(each, 1, region, index, among, places) for each in need.children):
                 yield region
 
     def pools_in(self, kind: str, region: Region) -> Mapping[str, Region]:
@@ -162,6 +174,7 @@ class _Attempt:
     def __init__(self, composite: Composite, index: Index, among: int, trail: Trail) -> None:
         self.composite, self.index, self.among, self.trail = composite, index, among, trail
         self.units: dict[int, dict[Chunk, int]] = {}  # by rank
+        self.labelled: dict[int, list[_Lead]] = {}  # those of them at which slots are listed
         self.used = 0  # the keys of `units`
         self.counted = 0  # nodes that stand for a `node` vertex
         self.closed = 0  # nodes that stand for an exclusive one
@@ -170,38 +183,39 @@ class _Attempt:
         self.draws: list[tuple[str, int, Region]] = []
 
     def run(self) -> Allocation:
-        (pieces,) = self._assign(self.composite.root, 1, self.composite.top)
+        self._assign(self.composite.root, 1, self.composite.top, is_listed=False)
         pools = self._draw()
-        by_rank: dict[int, _Units] = {r: Counter() for r in ascending(self.used | self.claimed)}
-        for piece in pieces:
-            by_rank[piece.rank][piece.chunk, piece.labels] += 1
-        grants = (self._grant(rank, units) for rank, units in by_rank.items())
+        grants = map(self._grant, ascending(self.used | self.claimed))
         return Allocation(tuple(grant for grant in grants if any(grant[1:])), pools)
 
-    def _assign(self, need: Need, times: int, scope: Scope) -> list[list[_Piece]]:
-        """Return the pieces of each of `times` repetitions of the need."""
-        composite, count = self.composite, times * need.amount
-        if need in composite.chunks:
-            each = [[piece] for piece in self._place(composite.chunks[need], count, scope)]
+    def _assign(self, need: Need, times: int, scope: Scope, *, is_listed: bool) -> list[_Lead]:
+        """Place `times` repetitions of the need. In a labelled slot, return their leads."""
+        composite, size = self.composite, need.amount
+        count, each = times * size, list[_Lead]()
+        if chunk := composite.chunks.get(need):
+            placed = self._place(chunk, count, scope)
+            if is_listed:
+                each = [_Lead(rank, chunk, []) for rank, units in placed for _ in range(units)]
         elif need.type == "slot":
-            each = self._children(need, count, scope)
-            for pieces in each if need.label is not None else ():
-                first = min(pieces, key=lambda piece: piece.rank)
-                first.labels += (str(need.label),)
+            each = self._children(need, count, scope, is_listed or need.label is not None)
+            for lead in each if need.label is not None else ():
+                if not lead.labels:
+                    self.labelled.setdefault(lead.rank, []).append(lead)
+                lead.labels.append(str(need.label))
         elif need.type in composite.cluster_index.shared_pools:
             self.draws.append((need.type, count, scope.region))
-            return [[] for _ in range(times)]
         else:
-            each = [self._children(need, 1, s)[0] for s in self._enter(need, count, scope)]
-        size = need.amount
-        return [list(chain(*each[start : start + size])) for start in range(0, count, size)]
+            for inner in self._enter(need, count, scope):
+                each += self._children(need, 1, inner, is_listed)
+        if not is_listed or size == 1:
+            return each
+        return [min(each[start : start + size], key=_rank) for start in range(0, len(each), size)]
 
-    def _children(self, need: Need, times: int, scope: Scope) -> list[list[_Piece]]:
-        pieces: list[list[_Piece]] = [[] for _ in range(times)]
-        for child in need.children:
-            for own, more in zip(pieces, self._assign(child, times, scope), strict=True):
-                own += more
-        return pieces
+    def _children(self, need: Need, times: int, scope: Scope, is_listed: bool) -> list[_Lead]:
+        leads = [self._assign(child, times, scope, is_listed=is_listed) for child in need.children]
+        if not is_listed:
+            return []
+        return [min(own, key=_rank) for own in zip(*filter(None, leads), strict=True)]
 
     def _enter(self, need: Need, count: int, scope: Scope) -> Iterator[Scope]:
         among = self.among & ~(self.claimed & ~scope.claimed)
@@ -218,7 +232,8 @@ class _Attempt:
             yield Scope(region, scope.claimed | claim)
             self.closed |= claim
 
-    def _place(self, chunk: Chunk, count: int, scope: Scope) -> list[_Piece]:
+    def _place(self, chunk: Chunk, count: int, scope: Scope) -> list[tuple[int, int]]:
+        """Return each node that takes some of the units, and how many."""
         among = self.among & scope.region.ranks & ~self.closed
         if chunk.one_per_node:
             among &= ~(self.used if chunk.need.exclusive else self.counted)
@@ -228,17 +243,17 @@ class _Attempt:
             chunk.candidates(self.index, own, order, chunk.buckets),
             chunk.candidates(self.index, narrowed ^ own, order, chunk.buckets),
         )
-        pieces: list[_Piece] = []
+        placed, left = [], count
         ceilings: dict[Hashable, int] = {}  # what the last node in each condition was given
         for rank in ranks:
-            left, condition = count - len(pieces), self._condition(rank)
+            condition = self._condition(rank)
             most = self._most(chunk, rank, min(left, ceilings.get(condition, left)))
             units = ceilings[condition] = most and self.trail.pick(range(most, -1, -1))
             if units:
                 self._put(chunk, rank, units)
-                pieces += [_Piece(rank, chunk) for _ in range(units)]
-                if units == left:
-                    return pieces
+                placed.append((rank, units))
+                if not (left := left - units):
+                    return placed
         self.trail.effort += among.bit_count() // 4  # looking at nodes is work too
         raise DeadEnd
 
@@ -276,8 +291,19 @@ class _Attempt:
             raise GaveUp
         return placement if isinstance(placement, Placement) else None
 
-    def _grant(self, rank: int, units: _Units) -> Grant:
-        if (placement := self._try(rank, units)) is None:
+    def _grant(self, rank: int) -> Grant:
+        own, leads = self.units.get(rank, {}), self.labelled.get(rank, ())
+        if len(own) == 1 and not leads and not self.claimed >> rank & 1:
+            ((chunk, count),) = own.items()
+            found, placement = chunk.most(self.index.free[rank], count)  # as a rule, remembered
+            if placement and found == count:
+                return Grant(rank, *placement)
+        units: _Units = Counter()
+        for chunk, count in own.items():
+            listed = [(chunk, tuple(lead.labels)) for lead in leads if lead.chunk is chunk]
+            units.update(listed)
+            units[chunk, ()] += count - len(listed)
+        if (placement := self._try(rank, +units)) is None:
             raise DeadEnd
         return Grant(rank, *placement)
 

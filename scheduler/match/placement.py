@@ -6,7 +6,7 @@ those with the least choice first, so that cores never need a second try; device
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 from skerry.jobspec.idset import mask_ids, to_mask
@@ -26,8 +26,8 @@ from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.match.topology import Domain, NodeTopology, eligible
 from skerry.scheduler.model.allocation import UNIFIED, Slot, added, clients_of
 
-# Choices replayed on one node. On an idle one the answer is final, and worth a tenth of a second.
-_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 20_000, 2_000
+# Choices replayed on one node. On an idle one the answer is final, and worth about 60 ms.
+_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 8_000, 2_000
 NO_ARRANGEMENT = Shortfall("slot", 1, 0)
 TOO_INTRICATE = Shortfall("slot", 1, 0, "search")
 _new = tuple.__new__
@@ -55,6 +55,8 @@ class Fragmented(Placement):
 def place(request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
     """Return where the request goes among the free resources, or what they lack."""
     if request.plain and (quick := _place_plain(request, request.plain, avail)):
+        return quick
+    if request.ranges and (quick := _largest_plain(request, avail)):
         return quick
     supply = Supply(avail, request.options)
     if request.exclusive and not avail.idle:
@@ -92,6 +94,34 @@ def _place_plain(
         free ^= taken
         slots.append(_new(Slot, (slot.label, taken, own, 0)))
     return _new(Placement, (cores ^ free, gpus & ~idle, 0, (), memory, False, tuple(slots), ()))
+
+
+def _largest_plain(request: NodeRequest, avail: FreeResources) -> Placement | None:
+    """Place plain slots with ranges at the most that the node's counts allow, if that works."""
+    if (least := _at_least(request)).plain is None or least.options.mig_as_gpu:
+        return None
+    cores, gpus, _ = avail.offered()
+    memory = avail.memory if MEMORY in least.vertex.total else 0
+    most = _grown(request, cores.bit_count(), gpus.bit_count() if least.gpus else 0, memory)
+    return _place_plain(most, most.plain, avail) if most.plain else None
+
+
+@lru_cache(maxsize=4096)
+def _at_least(request: NodeRequest) -> NodeRequest:
+    return NodeRequest(at_least(request.needs), request.exclusive, request.options)
+
+
+@lru_cache(maxsize=4096)
+def _grown(request: NodeRequest, cores: int, gpus: int, memory: int) -> NodeRequest:
+    def fits(needs: Needs) -> bool:
+        trial = NodeRequest(needs, request.exclusive, request.options)
+        is_enough = trial.cores <= cores and trial.gpus <= gpus
+        return is_enough and trial.vertex.total.get(MEMORY, 0) <= memory
+
+    needs = request.needs
+    for path in request.ranges:
+        needs = grow(needs, path, fits)
+    return NodeRequest(at_least(needs), request.exclusive, request.options)
 
 
 def _largest(request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
@@ -251,9 +281,17 @@ class _Attempt:
             if self.clients.get(gpu, 0) < self.supply.clients_left(gpu)
         }
         fitting = sorted((gpu for gpu in rooms if rooms[gpu] >= size), key=rooms.__getitem__)
-        yield from (gpu for gpu in fitting if gpu in self.shares or not self.supply.gpus >> gpu & 1)
-        for whole in self._gpu_sets(1, vertex, scope, to_mask(fitting)):
-            yield whole.bit_length() - 1
+        shared = (gpu for gpu in fitting if gpu in self.shares or not self.supply.gpus >> gpu & 1)
+        whole = (
+            mask.bit_length() - 1 for mask in self._gpu_sets(1, vertex, scope, to_mask(fitting))
+        )
+        seen = set()  # If one GPU has led to a dead end, so would another in the same condition.
+        for gpu in chain(shared, whole):
+            clients = self.supply.clients_left(gpu) - self.clients.get(gpu, 0)
+            condition = rooms[gpu], clients, self.gpus >> gpu & 1, self.topo.situation[gpu]
+            if condition not in seen:
+                seen.add(condition)
+                yield gpu
 
     def _single_devices(
         self, kind: str, vertex: RequestVertex, scope: Domain, visible: int

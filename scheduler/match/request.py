@@ -20,6 +20,7 @@ from skerry.scheduler.match.topology import DOMAIN_TYPES
 from skerry.scheduler.model.cluster import Pool
 
 ONE = Count(1, 1)
+_BEYOND_ANY = 1 << 64  # amount or count, so that a range ends even if nothing seems to bound it
 WHOLE = "*"  # as a leaf: the enclosing slots get everything in the enclosing node or domain
 SIZED = ("memory", "gpu-memory")
 GPU_OR_SLICE = "gpu|mig"  # what a lone `gpu` means with mig_as_gpu
@@ -246,7 +247,8 @@ def grow(needs: Needs, path: Path, fits: Callable[[Needs], bool]) -> Needs:
             trial = good * 2 if count.max is None else min(good * 2, count.max)
         else:
             trial = (good + bad) // 2
-        if count.largest(trial) == count.largest(good) or fits(at_least(raised(trial))):
+        is_same = count.largest(trial) == count.largest(good)
+        if trial < _BEYOND_ANY and (is_same or fits(at_least(raised(trial)))):
             good = trial
         else:
             bad = trial

@@ -77,6 +77,15 @@ class NodeTopology:
     def distance(self) -> dict[tuple[int, int], int]:
         return {pair: self._distance(*pair) for pair in permutations(self.gpu, 2)}
 
+    @cached_property
+    def situation(self) -> dict[int, tuple[int, ...]]:
+        """For each GPU, all that decides which slots of a request can have it."""
+        domains = [domain for level in self.domains.values() for domain in level]
+        return {
+            gpu: (self.near[gpu], self.unified >> gpu & 1, *(d.gpus >> gpu & 1 for d in domains))
+            for gpu in self.gpu
+        }
+
     def slices_on(self, gpus: int) -> int:
         return sum(self.slices_of.get(gpu, 0) for gpu in mask_ids(gpus)) if self.slices else 0
 
