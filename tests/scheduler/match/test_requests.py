@@ -4,6 +4,7 @@ import pytest
 
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.request import read_layout
+from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.matcher import POLICIES, Matcher, PolicyError
 from skerry.scheduler.model.allocation import Slot
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Node, Pool
@@ -191,3 +192,14 @@ def test_a_cluster_needs_unique_names_and_unbroken_ranks():
         Cluster.of([("a", machine()), ("a", machine())])
     with pytest.raises(ClusterError, match="has rank 1 where 0 is due"):
         Cluster([Node("a", 1, machine())])
+
+
+@pytest.mark.parametrize(
+    ("text", "slots"), [("slot[1-]>(core,license)", 300), ("rack[1-]>node[1-]>slot>core", 80)]
+)
+def test_an_open_range_is_counted_rather_than_searched_for(text, slots, monkeypatch):
+    scene, matches = Scene(racks(machine(4), 8, 10, pools=(Pool("license", 300),))), []
+    match = Composite.match
+    monkeypatch.setattr(Composite, "match", lambda *args: matches.append(args) or match(*args))
+    assert sum(len(grant.slots) for grant in scene.match(text).grants) == slots
+    assert len(matches) <= 3
