@@ -222,10 +222,8 @@ class Stock:
 
     @property
     def _rooms(self) -> Sequence[Column]:
-        rooms, inside = (
-            self.census.rooms(self._eligible)[0],
-            self._domain.gpus if self._domain else -1,
-        )
+        inside = self._domain.gpus if self._domain else -1
+        rooms, _ = self.census.rooms(self._eligible)
         return [room if inside >> gpu & 1 else ZERO for gpu, room in enumerate(rooms)]
 
     def _within_clients(self, gpu: int, shares: Column) -> Column:

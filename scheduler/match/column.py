@@ -60,15 +60,7 @@ class Column:
         return sum((digit & nodes).bit_count() << place for place, digit in enumerate(self.digits))
 
     def at_least(self, number: int, nodes: int) -> int:
-        if number.bit_length() > len(self.digits):
-            return 0
-        enough = nodes  # by the digits seen so far, from the lowest
-        for place, digit in enumerate(self.digits):
-            if number >> place & 1:
-                enough &= digit
-            elif enough is not nodes:
-                enough |= digit
-        return enough & nodes
+        return at_least(self.digits, number, nodes)
 
     def greatest(self, nodes: int) -> tuple[int, int]:
         """Return the greatest number among the nodes, and those that have it."""
@@ -131,6 +123,19 @@ class Column:
 
 
 ZERO = Column()
+
+
+def at_least(digits: Sequence[int], number: int, nodes: int) -> int:
+    """Return those of the nodes whose digits make no less than the number."""
+    if number.bit_length() > len(digits):
+        return 0
+    enough = nodes  # by the digits seen so far, from the lowest
+    for place, digit in enumerate(digits):
+        if number >> place & 1:
+            enough &= digit
+        elif enough is not nodes:
+            enough |= digit
+    return enough & nodes
 
 
 def best_of(nodes: int, needs: Sequence[tuple[Column, int]]) -> int:

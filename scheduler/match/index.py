@@ -11,6 +11,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.column import at_least
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.topology import NodeTopology
 from skerry.scheduler.model.allocation import Allocation, Grant, Restored
@@ -88,15 +89,7 @@ class Gauge:
         self.stale.clear()
 
     def at_least(self, number: int, nodes: int) -> int:
-        if number.bit_length() > len(self._digits):
-            return 0
-        enough = nodes  # by the digits seen so far, from the lowest
-        for place, digit in enumerate(self._digits):
-            if number >> place & 1:
-                enough &= digit
-            elif enough is not nodes:
-                enough |= digit
-        return enough & nodes
+        return at_least(self._digits, number, nodes)
 
     def least_first(self, nodes: int) -> Iterator[int]:
         """Yield the nodes in sets of equal number, the least first."""

@@ -1,14 +1,19 @@
 """Reading and changing single jobs, with no HTTP, on a clock that the test drives."""
 
+import asyncio
+from functools import partial
 from typing import get_args
 
 import pytest
 
 from skerry.jobspec import jobid
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.events import JobCanceled
 from skerry.scheduler.model.job import JobState, Result
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.model.views.jobs import JobView, PublicJobFields, ResultName, StateName
 from skerry.scheduler.queue.rules import read_rules
+from skerry.scheduler.service import jobs as job_service
 from skerry.scheduler.service.errors import (
     ConflictError,
     ForbiddenError,
@@ -148,3 +153,20 @@ def test_an_instance_remembers_a_failure_until_it_is_acknowledged(rig, jobs):
     assert rig.run(jobs.failures(ADA)) == {"failures": None}
     with pytest.raises(ForbiddenError):
         rig.run(jobs.failures(BOB, owner))
+
+
+def test_a_list_leaves_out_a_job_that_stops_waiting_before_its_turn(rig, jobs, monkeypatch):
+    monkeypatch.setattr(job_service, "TimeSlice", partial(TimeSlice, 0))
+    running, oldest, *waiting = submit_copies(rig, ADA, 40, WHOLE_NODE)
+
+    async def list_while_one_is_canceled():
+        listing = asyncio.ensure_future(jobs.page(ADA, JobFilter(state=["sched"])))
+        await asyncio.sleep(0)
+        await rig.daemon.apply(JobCanceled(jobid.decode(oldest), rig.now, 0, "root"))
+        assert not listing.done()
+        return (await listing)["jobs"]
+
+    listed = rig.run(list_while_one_is_canceled())
+
+    assert [job["id"] for job in listed] == waiting[::-1]
+    assert {tuple(job["reason"]["held_by"]) for job in listed} == {(running,)}

@@ -1,11 +1,16 @@
 """The use cases about nodes, with no HTTP."""
 
+import asyncio
+from functools import partial
+
 import pytest
 
 from skerry.jobspec import jobid
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import NodeError
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.model.views.access import Role
+from skerry.scheduler.service import nodes as node_service
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.permissions import Caller
 
@@ -46,3 +51,19 @@ def test_only_an_admin_changes_a_node_and_only_one_that_exists(rig, verb):
 def test_the_daemons_own_node_cannot_be_removed(rig):
     with pytest.raises(NodeError, match="own node"):
         rig.run(rig.runtime.services.nodes.remove(rig.runtime.services.access.owner, "node0"))
+
+
+def test_a_listing_is_of_the_moment_at_which_it_began(in_process, monkeypatch):
+    monkeypatch.setattr(node_service, "TimeSlice", partial(TimeSlice, 0))
+    rig = in_process(nodes=30)
+    nodes, admin = rig.runtime.services.nodes, rig.runtime.services.access.owner
+    before = rig.run(nodes.resources(None, None))
+
+    async def list_while_one_is_drained():
+        listing = asyncio.ensure_future(nodes.resources(None, None))
+        await asyncio.sleep(0)
+        await nodes.drain(admin, "node29", "a bad fan")
+        assert not listing.done()
+        return await listing
+
+    assert rig.run(list_while_one_is_drained()) == before
