@@ -114,8 +114,9 @@ class DryRun:
                 yield
                 self._transitions.decide(self._table.dependencies.job_starts(job), now)
             self._transitions.propagate()
-            if not top.scheduler.has_work:
+            if top.scheduler.next_due != 0:
                 break
+            yield
         return started
 
     def _grace_of(self, job: Job) -> float:
