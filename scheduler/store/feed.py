@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Set
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import orjson
@@ -25,11 +26,12 @@ from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.store import steps
 from skerry.scheduler.store.codec import STATUS_COLUMNS, JobStatus
 from skerry.scheduler.store.database import LARGEST_ID
-from skerry.scheduler.store.reader import SUBMIT_COLUMNS, Reader
+from skerry.scheduler.store.reader import SUBMIT_COLUMNS, Reader, Submitted
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, LAST, WITH_SHARED, Span, as_json, as_spans
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
-_AT_ONCE = 100  # jobs or steps; also the fewest of a page that is not the last
+_AT_ONCE = 100  # jobs or steps
+_MOST_FIRST_LINES = 4000  # of one job in one page; it has one for each of its dependencies
 
 _LOGGED = "user, submissions.parent, name, tags"
 _SUBMITTED = f"""
@@ -92,7 +94,7 @@ class Page(NamedTuple):
 
 class _Submitted(Struct, frozen=True):
     job: LoggedJob
-    first_lines: tuple[float, int, int, int, bytes | None]  # `SUBMIT_COLUMNS`
+    first_lines: Submitted
 
 
 class _Stepped(Struct, frozen=True):
@@ -137,13 +139,15 @@ class Feed:
             spans = idset.runs(sorted(job for job in wanted.jobs if first_job <= job <= now.job))
         merged = _in_order(self._submitted(spans), self._stepped(first_seq - 1, now.seq, among))
         for count, each in enumerate(merged):
-            if count >= _AT_ONCE and time_slice.is_over:
-                return Page(cursor, has_gap, is_last=False)
+            if not count:  # However long the queries took to begin, a page gets somewhere.
+                time_slice.renew()
             if isinstance(each, _Stepped):
                 has_gap |= each.step.seq > _next_seq(cursor)
                 cursor = _read_step(cursor, each, wanted, sink)
             else:
                 cursor = self._read_submission(cursor, each, wanted, sink)
+            if time_slice.is_over or (cursor.job_lines and isinstance(each, _Submitted)):
+                return Page(cursor, has_gap, is_last=False)
         has_gap |= now.seq >= _next_seq(cursor)
         return Page(now._replace(job=max(now.job, cursor.job)), has_gap, is_last=True)
 
@@ -181,9 +185,15 @@ class Feed:
     ) -> Cursor:
         (store, last, read, seq, seq_lines), job = before, submitted.job
         if wanted.accepts(job):
-            entries = self._reader.first_entries(*submitted.first_lines)
-            for entry, lines in _unread(entries, read if job.id == last else 0, wanted.names):
-                sink(Line(job, entry, Cursor(store, job.id, lines, seq, seq_lines)))
+            read = read if job.id == last else 0
+            rest = self._reader.first_entries(submitted.first_lines, read)
+            entries = list(islice(rest, _MOST_FIRST_LINES + 1))
+            for number, entry in enumerate(entries[:_MOST_FIRST_LINES], 1):
+                if not wanted.names or entry["name"] in wanted.names:
+                    lines = read + number if number < len(entries) else 0
+                    sink(Line(job, entry, Cursor(store, job.id, lines, seq, seq_lines)))
+            if len(entries) > _MOST_FIRST_LINES:
+                return Cursor(store, job.id, read + _MOST_FIRST_LINES, seq, seq_lines)
         return Cursor(store, job.id, 0, seq, seq_lines)
 
 

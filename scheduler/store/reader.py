@@ -7,6 +7,7 @@ from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import orjson
 from msgspec.structs import astuple, replace
 
@@ -37,6 +38,8 @@ from skerry.scheduler.store.search import JobQuery
 
 _STEPS_AT_ONCE = 200  # of one event log; a few milliseconds if each is in another row
 
+_DEPENDENCIES = msgspec.json.Decoder(list[tuple[str, int | float]])
+
 _UNCONFIRMED = f"{IS_ACTIVE} AND unconfirmed IS NOT NULL"
 _RECORD_JOINS = f"CROSS JOIN jobspecs ON jobspecs.id = jobs.jobspec {WITH_GRANT}"
 _ONE_JOB = f"SELECT {codec.JOB_COLUMNS} FROM jobs {WITH_SHARED} {_RECORD_JOINS} WHERE {IS_THE_JOB}"
@@ -56,6 +59,7 @@ _STATUSES_OF_TAG = f"""
 """
 # What the first lines of a job's event log follow from.
 SUBMIT_COLUMNS = "t_submit, uid, submissions.urgency, jobspec, terms"
+Submitted = tuple[float, int, int, int, bytes | None]
 STAGED = "staged"  # the name of a setting
 
 
@@ -86,7 +90,7 @@ class Reader:
         return {row[0]: self._record(row[0], row[1:]) for row in rows.fetchall()}
 
     def jobs(self, query: JobQuery) -> list[JobRecord]:
-        """Return the jobs that pass the query, newest first. The daemon must use `find`."""
+        """Return the jobs that pass the query, newest first. Only one by ids is surely quick."""
         return list(islice(filter(None, self._search(query)), query.limit))
 
     async def find(self, query: JobQuery, time_slice: TimeSlice) -> list[JobRecord]:
@@ -270,7 +274,9 @@ class Reader:
     def _eventlog(self, job: int) -> Iterator[bytes]:
         """Yield a job's event log in pieces, between which the store may change."""
         sql = f"SELECT {SUBMIT_COLUMNS} FROM jobs {WITH_SHARED} WHERE {IS_THE_JOB}"
-        yield as_lines(self.first_entries(*self.db.execute(sql, {"job": job}).fetchone()))
+        first = self.first_entries(self.db.execute(sql, {"job": job}).fetchone())
+        while lines := as_lines(islice(first, _STEPS_AT_ONCE)):
+            yield lines
         seq = 0
         while found := steps.of_jobs(self.db, [job], seq, _STEPS_AT_ONCE):
             yield b"".join(step.lines for step in found)
@@ -284,27 +290,25 @@ class Reader:
         removals = (e for e in steps.entries_of(lines) if e["name"] == "dependency-remove")
         return {str(entry["context"]["description"]) for entry in removals}
 
-    def first_entries(
-        self, t_submit: float, uid: int, urgency: int, jobspec_id: int, terms: bytes | None
-    ) -> list[LogEntry]:
-        """Return the first lines of a job's event log, which follow from `SUBMIT_COLUMNS`."""
+    def first_entries(self, submitted: Submitted, start: int = 0) -> Iterator[LogEntry]:
+        """Yield the first lines of a job's event log, from that one on. They are not stored."""
+        t_submit, uid, urgency, jobspec_id, terms = submitted
         depends = codec.decode_attributes("", "", 0, None, terms).depends
-        entries = submission_entries(t_submit, uid, urgency, depends=depends)
-        sql = "SELECT 1 FROM dependencies WHERE jobspec = ? AND NOT is_logged"
-        if depends and self._value(sql, jobspec_id):
-            entries += (
-                LogEntry(timestamp=t_submit, name="dependency-add", context={"description": text})
-                for each in dict.fromkeys(self.dependencies(jobspec_id))
-                for text in [each.description]
-            )
-        return entries
+        yield from (usual := submission_entries(t_submit, uid, urgency, depends=depends))[start:]
+        sql = "SELECT list FROM dependencies WHERE jobspec = ? AND NOT is_logged"
+        if depends and (listed := self._value(sql, jobspec_id)):
+            distinct = dict.fromkeys(_DEPENDENCIES.decode(listed))
+            for each in islice(distinct, max(start - len(usual), 0), None):
+                context = {"description": Dependency(*each).description}
+                yield {"timestamp": t_submit, "name": "dependency-add", "context": context}
 
     def earlier_submission(self, user: str, key: str) -> tuple[bytes, list[int]] | None:
         """Return the digest of the request that first used this idempotency key, and its jobs."""
         sql = "SELECT digest, first_job, count FROM idempotency WHERE user = ? AND key = ?"
-        for digest, first, count in self.db.execute(sql, (user, key)).fetchall():
-            return digest, list(range(first, first + count))
-        return None
+        if not (row := self.db.execute(sql, (user, key)).fetchone()):
+            return None
+        digest, first, count = row
+        return digest, list(range(first, first + count))
 
     def failures(self) -> Iterator[tuple[int, Failure]]:
         """Yield the failures that nested instances remember, each with its instance."""
@@ -372,7 +376,7 @@ def reading(path: Path) -> Iterator[Reader]:
                 raise StoreError(f"{path.name} has format {version}, and {known}")
             if version < SCHEMA_VERSION:
                 stored.backup(copy)
-                migrate(copy, path)
+                migrate(copy, f"a copy of {path.name}")
             stored.row_factory = copy.row_factory = sqlite3.Row
             yield Reader(stored if version == SCHEMA_VERSION else copy)
     except sqlite3.Error as error:

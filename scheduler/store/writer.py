@@ -65,11 +65,8 @@ class Writer:
     """Changes the store. Each method must be called inside `Database.transact`."""
 
     def __init__(self, connection: Database) -> None:
-        self._db, self._reader, self._grants = (
-            connection,
-            Reader(connection),
-            GrantTable(connection),
-        )
+        self._db = connection
+        self._reader, self._grants = Reader(connection), GrantTable(connection)
 
     def set_setting(self, name: str, value: object) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))

@@ -30,15 +30,15 @@ _SETTINGS = {
 }
 
 
-def migrate(connection: sqlite3.Connection, path: Path, to: int = SCHEMA_VERSION) -> bool:
+def migrate(connection: sqlite3.Connection, name: Path | str) -> bool:
     """Run the steps that are due, in one transaction. Return whether it had an earlier format.
 
     So after a kill or a failure the database is as it was, and its own release can still open it.
     """
-    (found,) = connection.execute("PRAGMA user_version").fetchone()
+    (found,), to = connection.execute("PRAGMA user_version").fetchone(), SCHEMA_VERSION
     if found > to:
         raise StoreError(
-            f"{path} was written by a newer Skerry (format {found}; this one reads up to {to}); "
+            f"{name} was written by a newer Skerry (format {found}; this one reads up to {to}); "
             "upgrade Skerry, or choose another --state"
         )
     if found == to:
@@ -50,13 +50,13 @@ def migrate(connection: sqlite3.Connection, path: Path, to: int = SCHEMA_VERSION
                 for statement in _statements(version):
                     connection.execute(statement)
                 if conversion := _CONVERSIONS.get(version):
-                    _report(conversion(connection), path, version)
+                    _report(conversion(connection), name, version)
             connection.execute(f"PRAGMA user_version = {to}")
     except sqlite3.OperationalError as error:
         if not found:
             raise
         raise StoreError(
-            f"cannot bring {path} from format {found} to {to}: {error}. It is as it was. This "
+            f"cannot bring {name} from format {found} to {to}: {error}. It is as it was. This "
             "needs free space beside it, of up to its own size"
         ) from None
     return bool(found)
@@ -73,13 +73,13 @@ def _statements(version: int) -> Iterator[str]:
             statement = ""
 
 
-def _report(progress: Iterator[tuple[int, int]], path: Path, version: int) -> None:
+def _report(progress: Iterator[tuple[int, int]], name: Path | str, version: int) -> None:
     due = 0.0
     for done, jobs in progress:
         if monotonic() >= due or done == jobs:
             due = monotonic() + _REPORT_SECONDS
             message = f"bringing %s to format %d: {done:,} of {jobs:,} jobs"
-            log.warning(message, path, version, extra={"event": "store_migrating"})
+            log.warning(message, name, version, extra={"event": "store_migrating"})
 
 
 @contextmanager

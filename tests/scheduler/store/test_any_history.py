@@ -248,6 +248,7 @@ def test_the_readers_agree_with_plain_lists_and_retention_leaves_nothing(
         (search, "_MOST_CANDIDATES"),
         (steps, "_STEPS_A_ROW"),
         (feed, "_AT_ONCE"),
+        (feed, "_MOST_FIRST_LINES"),
         (writer, "_MEMBERS_A_ROW"),
         (ended, "_MOST_STEPS"),
         (ended, "_MOST_GRANTS"),

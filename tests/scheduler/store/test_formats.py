@@ -46,6 +46,8 @@ def test_a_stored_database_opens_whole_and_its_queue_carries_on(version, tmp_pat
             assert {field: job[field] for field in then} == then
         for path, reply in expected.get("replies", {}).items():
             assert daemon.get(path).json() == reply
+        for job, log in expected.get("eventlogs", {}).items():
+            assert daemon.get(f"/v1/jobs/{job}/eventlog").text == log
         names = [node["name"] for node in daemon.resources()["nodes"]]
         assert names == expected.get("nodes", ["node0", "node1"])
         assert daemon.resources()["nodes"][1]["reason"] == "a bad fan"
