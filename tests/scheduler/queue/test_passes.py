@@ -88,7 +88,8 @@ def test_a_pass_counts_what_its_matches_cost():
 
 
 def test_a_match_that_searches_on_many_nodes_is_spread_over_passes():
-    eight = with_gpus(*(gpu(number, memory=80 * GB) for number in range(8)), cores=32)
+    # The GPUs differ a little, or the search would try only one of them.
+    eight = with_gpus(*(gpu(number, memory=80 * GB + number) for number in range(8)), cores=32)
     bench = Bench(cluster(*[eight] * 6, with_gpus(*eight.gpus, gpu(8, memory=80 * GB), cores=32)))
     for rank in range(7):
         bench.submit(f"slot>core[{rank + 1}]", constraint=Constraint("ranks", (), (str(rank),)))
