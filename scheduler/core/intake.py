@@ -8,7 +8,7 @@ from skerry.scheduler.core.agenda import Steps
 from skerry.scheduler.model.job import Job, JobState
 
 _LEAD = 1000  # more jobs than one pass starts, or than any policy reserves for
-_COMPARED_A_STEP = 20
+_COMPARED_A_STEP = 10  # which is about one of the agenda's units
 _likeness = attrgetter("jobspec_id", "attributes", "request", "urgency", "duration")
 
 

@@ -84,6 +84,7 @@ _SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to re
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 # In the agenda's units: a line of the event log, a job that is queued, a message to or from a node.
 _COST_OF_ENTRY, _COST_OF_ARRIVAL, COST_OF_PART = 5, 2, 8
+_ADDED_A_UNIT = 10  # jobs that are made active
 _LOOKED_UP_AT_ONCE = 100  # of one job's dependencies
 _parent = attrgetter("attributes.parent")
 
@@ -159,6 +160,7 @@ class Transitions:
         """Make the jobs active at once, and let them enter their queues by the agenda."""
         table, by_instance = self._table, dict[int, list[Job]]()
         self._outcomes.update(submitted.outcomes)
+        self.agenda.left -= len(submitted.jobs) // _ADDED_A_UNIT
         for parent, alike in groupby(submitted.jobs, _parent):
             if parent and (parent not in table.nested or table.nested[parent].is_closed):
                 for job in alike:

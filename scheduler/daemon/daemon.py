@@ -81,6 +81,7 @@ class Daemon:
         self._starts_timer: asyncio.Handle | None = None
         self._store_is_behind = True  # as of the last commit; the last daemon may have left it so
         self._had_unconfirmed = False  # at the start; no job becomes so later
+        self._has_more = False  # The last turn has left work for the next.
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
     def is_behind(self) -> bool:
@@ -226,11 +227,11 @@ class Daemon:
             self._next_turn = self._loop.call_soon(self._gather)
 
     def _gather(self, began: float = inf, last_call: float = -inf) -> None:
-        """Take the turn, but let requests that are on their way join a rush of submissions.
+        """Take the turn, but first serve the requests on their way, in a rush or a run of turns.
 
         While the event loop has other work there may be some, however many steps a request takes.
         """
-        if self._submissions.jobs_waiting > 1:
+        if self._submissions.jobs_waiting > 1 or self._has_more:
             now = perf_counter()
             if now - last_call > _IDLE_SECONDS and now - began < _GATHERING_SECONDS:
                 self._next_turn = self._loop.call_soon(self._gather, min(began, now), now)
@@ -247,8 +248,11 @@ class Daemon:
             # Memory and disk may now disagree. The disk is right, and a restart reads it again.
             self.crashed.set_exception(error)
             return
-        if delay is not None and not self._turn_is_due:
-            self._next_turn = self._loop.call_later(max(delay, 0), self._turn)
+        self._has_more = delay is not None and delay <= 0
+        if self._has_more:
+            self._turn_soon()
+        elif delay is not None and not self._turn_is_due:
+            self._next_turn = self._loop.call_later(delay, self._turn)
 
     def _decide_commit_and_act(self) -> float | None:
         """Take one turn. Return the seconds until the next is needed, even if nothing happens."""
