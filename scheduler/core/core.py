@@ -28,6 +28,7 @@ from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.rebooking import Rebooking
 
 _INSTANCES_A_TICK = 64  # so that a tick stays short however many have work
+_OPENED_A_PASS = 16  # nested instances, of which each takes about a millisecond
 _COST_OF_FULL_PASS, _COST_OF_FACT = 2000, 2  # in the agenda's units
 
 
@@ -222,10 +223,13 @@ class Core:
         table, instance = self.table, self.table.instance(owner)
         if instance is None or not instance.may_pass or self.run_ahead.holds_up(owner):
             return
-        deadline = table.end_of(owner)
+        deadline, instances = table.end_of(owner), len(table.nested)
         for job, allocation in instance.scheduler.schedule(now):
             self._transitions.allocate(job, allocation, deadline, now)
             if not self.run_ahead.note_start(job, now):
+                return
+            if len(table.nested) - instances >= _OPENED_A_PASS and not job.attributes.together:
+                self._agenda.left -= _COST_OF_FULL_PASS
                 return
         if yielding := instance.scheduler.preempt(now, table.longest_grace):
             self._agenda.add(self._preempt(yielding, now))

@@ -70,7 +70,8 @@ class NestedInstance(Instance):
         self.failures: dict[int, Failure] = {}
         self.is_closed = owner.state is JobState.CLEANUP
         for rank in self._grants:
-            self.follow(rank)
+            if rank in self._top.down or rank in self._top.withdrawn or self._top.gpu_outages(rank):
+                self.follow(rank)
 
     def holders(self, top_rank: int) -> list[int]:
         """Return those of its jobs that hold some of that node."""

@@ -107,6 +107,15 @@ def test_no_turn_changes_more_than_a_few_jobs(cause):
     assert len({job for turn in changed for job in turn}) >= MANY
 
 
+def test_a_pass_opens_only_a_few_instances_and_later_passes_the_rest():
+    bench = Bench(machine(60))
+
+    each_turn = turns(bench, JobsSubmitted([bench.job(ONE, nested=True) for _ in range(60)]))
+
+    starts = [sum(isinstance(command, Start) for command in turn) for turn in each_turn]
+    assert max(starts) < 20 and sum(starts) == 60
+
+
 def test_a_ticket_is_open_until_the_last_job_of_a_chain_has_failed():
     bench = Bench(machine(1))
     ticket = bench.core.handle(chain(bench))
