@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sized
 from time import process_time
 
 _YOUNG_OBJECTS = 20_000  # By default a third of a bulk submission goes on scanning what lives on.
-_OLD_OBJECTS = 40_000  # With the young ones, a scan of some 20 ms.
+_OLD_OBJECTS = 20_000  # With the young ones, a scan of some 20 ms if they are scattered.
 _PERIOD_SECONDS = 0.1
 _BLOCKS_A_JOB = 20
 _LEAKED_BLOCKS = 1_000_000  # some 60 MB
