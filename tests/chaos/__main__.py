@@ -24,13 +24,14 @@ def main():
     parser.add_argument("--without", choices=KINDS, nargs="+", default=[], metavar="KIND")
     args = parser.parse_args()
     kinds = [kind for kind in args.only if kind not in args.without]
-    began, blows, jobs, found = now(), [], [], 0
+    began, blows, jobs, found, ahead = now(), [], [], 0, Counter()
     for number, setup in enumerate(args.setup):
         share = len(range(number, args.blows, len(args.setup)))
         directory = Path(tempfile.mkdtemp(prefix="skerry-chaos-")).resolve()
         print(f"{setup}: {share} blows, seed {args.seed}, in {directory}", flush=True)
         evidence = run(directory, setup, share, args.seed, kinds)
         blows, jobs = blows + evidence.blows, jobs + evidence.jobs
+        ahead.update(sent=len(evidence.sent_ahead), begun=len(evidence.successors))
         if sentences := faults(evidence):
             found += len(sentences)
             (directory / "faults").write_text("\n".join([" ".join(sys.argv[1:]), *sentences, ""]))
@@ -39,6 +40,8 @@ def main():
         else:
             shutil.rmtree(directory)
     _summarise(kinds, blows, jobs)
+    amid = sum(blow.amid_successors for blow in blows)
+    print(f"{ahead['sent']} jobs sent ahead, {ahead['begun']} begun so, {amid} blows amid them")
     print(f"{found} faults, {now() - began:.0f} s")
     return bool(found)
 

@@ -7,7 +7,7 @@ from math import inf
 from skerry.jobspec import idset
 from tests.chaos.blows import KINDS, NODE_GRACE, NODE_TIMEOUT
 from tests.chaos.run import HEAD
-from tests.chaos.workload import FOR_EVER
+from tests.chaos.workload import FOR_EVER, SWEEP_WIDTH
 
 _CLOCK_SLACK = 0.01
 _LEAST_SILENCE = NODE_GRACE + NODE_TIMEOUT / 2  # It counts from the last ping.
@@ -81,6 +81,7 @@ class Case:
 def faults(evidence):
     case = Case(evidence)
     checks = none_lost, in_order, none_run_twice, true_attempts, true_results, true_placements
+    checks += (few_in_doubt,)
     checks += none_held_twice, whole_output, nodes_return, nothing_crashes, nothing_left
     return [fault for check in checks for fault in dict.fromkeys(check(case, evidence))]
 
@@ -97,11 +98,11 @@ def none_lost(_, evidence):
 
 
 def in_order(_, evidence):
-    """Backfill lets a job overtake only those that ask for something else."""
+    """Backfill lets a job overtake only those that ask for something else, or wait on a node."""
     listed = [job["id"] for job in evidence.jobs]
     if set(listed) == evidence.acknowledged.keys() and listed != list(evidence.acknowledged):
         yield "jobs are not listed in the order of their submission"
-    firsts, latest = {}, {}
+    firsts, latest, sent_ahead = {}, {}, set(evidence.sent_ahead)
     for place, (id, at) in enumerate(evidence.grants):
         firsts.setdefault(id, (place, at))
     for id, plan in evidence.acknowledged.items():
@@ -110,7 +111,8 @@ def in_order(_, evidence):
             earlier = latest.get(plan.request, id)
             if all(ours < theirs for ours, theirs in zip(firsts[id], firsts[earlier], strict=True)):
                 yield f"{id} overtook {earlier}, which asked for the same"
-            latest[plan.request] = id
+            if id not in sent_ahead:
+                latest[plan.request] = id
 
 
 def none_run_twice(case, evidence):
@@ -185,6 +187,28 @@ def _was_silent(attempt, case, evidence):
             "silence", {machine, HEAD}, attempt.since - NODE_GRACE, attempt.until
         )
     )
+
+
+def few_in_doubt(case, evidence):
+    """Of the jobs that were sent ahead and never began, a blow costs no more than one a grant.
+
+    That fails only with the journal: if it is deleted, or if a node that is lost has not been heard
+    since its daemon began.
+    """
+    lost, sent_ahead = Counter(), set(evidence.sent_ahead)
+    for (id, number), attempt in case.attempts.items():
+        if id in sent_ahead and number == 1 and attempt.code in _LOSSES and not attempt.begun:
+            costs = "tasks", "silence"
+            blows = (
+                b for c in costs for b, _ in case.blows(c, {HEAD}, attempt.since, attempt.until)
+            )
+            has_restarted = any(blow.kind in ("kill", "cut-power") for blow in blows)
+            is_excused = has_restarted and attempt.code == "node_lost"
+            if not (is_excused or case.excuses("record", attempt)):
+                lost[*attempt.places, attempt.until] += 1
+    for (node, until), count in lost.items():
+        if count > SWEEP_WIDTH:
+            yield f"{count} jobs that never began on {node} were lost at once, by {until:.2f}"
 
 
 def true_results(_, evidence):

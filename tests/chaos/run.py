@@ -28,6 +28,7 @@ SETUPS = {  # what the daemon's machine and each agent's offers
 }
 _PACE = 0.3  # seconds from one blow to the next, on average
 _LONG = 0.1  # the share of blows that outlast a node's grace
+_AIMED = 0.3  # the share that wait a little for jobs to have been sent ahead
 _LOSS = NODE_TIMEOUT + NODE_GRACE
 _JOBS_A_ROUND = 12  # the fewest to be submitted while each kind is dealt once
 _DRAIN_SECONDS = 60
@@ -39,6 +40,7 @@ class Blow(NamedTuple):
     began: float
     ended: float
     during_a_start: bool
+    amid_successors: bool
 
 
 class Line(NamedTuple):
@@ -68,6 +70,8 @@ class Evidence:
     exits: dict[str, list]  # by machine
     left: list[str]
     logs: dict[str, str]
+    sent_ahead: list[str]
+    successors: list[str]  # those of them that began so
 
 
 def run(directory, setup, blows, seed, kinds=KINDS):
@@ -143,7 +147,10 @@ class _Dealer:
                 deck = [(kind, next(targets[kind])) for kind in random.sample([*kinds], len(kinds))]
             seconds = random.choice((0, 0.1, 0.3, 0.6, 1, 2)) + (random.random() < _LONG) * _LOSS
             self._until(lambda due=due: now() > due)
-            if random.random() < 0.3:  # around the commit, the reply and the launch
+            if random.random() < _AIMED:
+                seconds_left = now() + 4 * _PACE
+                self._until(lambda end=seconds_left: self._client.is_running_ahead or now() > end)
+            elif random.random() < 0.3:  # around the commit, the reply and the launch
                 self._client.submitting.clear()
                 self._client.submitting.wait(_PACE)
                 time.sleep(random.expovariate(50))
@@ -167,9 +174,10 @@ class _Dealer:
         if (kind, machine) in self._lasting:
             raise MissedError
         is_starting = bool(machine.process) and not machine.has_started()
+        is_ahead = self._client.is_running_ahead
         began, undoing = now(), KINDS[kind].strike(machine, self._aim)
         next(undoing)
-        blow = Blow(kind, machine.name, began, now() + seconds, is_starting)
+        blow = Blow(kind, machine.name, began, now() + seconds, is_starting, is_ahead)
         self._lasting[kind, machine] = blow, undoing
         self._note(machine, f"{kind} for {seconds} s")
 
@@ -224,6 +232,7 @@ def _gather(machines, client, work, blows, nodes):
         {machine.name: machine.exits for machine in machines},
         [*left, *(str(path) for machine in machines for path in machine.litter())],
         {machine.name: machine.logs() for machine in machines},
+        *(machines[0].successors(word) for word in ("sent", "begun")),
     )
 
 

@@ -30,11 +30,13 @@ def test_every_promise_holds_through_random_blows(request, tmp_path, setup):
     assert faults(evidence) == []
     assert len(evidence.blows) == BLOWS
     assert len([job for job in evidence.jobs if job["exit_code"] == 0]) > len(evidence.machines)
+    assert evidence.sent_ahead
 
 
 def finished(evidence):
     """The jobs whose tasks all ran to their end, at the first attempt."""
     ran = (job for job in evidence.jobs if job["attempt"] == 1)
+    ran = (job for job in ran if job["id"] not in evidence.sent_ahead)
     return [job for job in ran if (job["reason"] or {}).get("code") in (None, "exit", "signal")]
 
 
@@ -101,6 +103,16 @@ def complete_without_running(evidence, job, _):
 def lose_with_no_shepherd_killed(evidence, job, _):
     evidence.blows = [blow._replace(kind="kill") for blow in evidence.blows]
     fail_as("lost", job)
+
+
+def lose_all_that_were_sent_ahead(evidence, *_):
+    evidence.blows = [blow._replace(kind="kill-shepherds") for blow in evidence.blows]
+    jobs = [job for job in finished(evidence) if len(job["placement"]) == 1]
+    evidence.sent_ahead = [job["id"] for job in jobs]
+    evidence.trace = [line for line in evidence.trace if line.job not in evidence.sent_ahead]
+    for job in jobs:
+        fail_as("lost", job)
+        evidence.steps[job["id"]] = {0: 0}
 
 
 def blame_an_agent_for_a_stalled_daemon(evidence, _, job):
@@ -183,6 +195,7 @@ FAULTS = {
     change_an_exit_code: "did not end as its last attempt did",
     complete_without_running: "and exited with",
     lose_with_no_shepherd_killed: "({'code': 'lost'",
+    lose_all_that_were_sent_ahead: "were lost at once",
     blame_an_agent_for_a_stalled_daemon: "({'code': 'node_lost'",
     charge_a_full_disk_to_a_job: "({'code': 'exec'",
     ignore_a_cancel: "was canceled in CLEANUP",

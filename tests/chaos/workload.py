@@ -16,6 +16,8 @@ from tests.chaos.machines import now
 TASK = Path(__file__).with_name("task.sh")
 FOR_EVER, LONG = -1, 100  # beats; the latter outlast a node's grace
 _BACKLOG = 20  # active jobs: enough that some always wait, and few enough to drain quickly
+_SWEEP, _SWEEP_PAUSE = 100, 2  # jobs, which are so short that they are sent ahead; and seconds
+SWEEP_WIDTH = 2  # how many of them run at once
 _FILES = {"input": {"mode": 0o100644, "encoding": "utf-8", "data": "It takes a block."}}
 
 
@@ -45,12 +47,16 @@ class Plan(NamedTuple):
             cwd=str(cwd),
             constraint=self.host and {"hostlist": [self.host]},
             retries=self.retries,
-            retry_delay=0.2 if self.retries else None,
+            retry_delay=0.3 if self.retries else None,
             retry_on=["node-loss"] if self.retries else None,
             shell_options={"output": {"stdout": {"label": self.labelled}}},
         )
         jobspec["attributes"]["system"] |= {"files": _FILES} if self.has_files else {}
         return jobspec
+
+
+def _sent_ahead(jobs):
+    return [job["id"] for job in jobs if (job["reason"] or {}).get("code") == "sent_ahead"]
 
 
 def plan_job(random, nodes):
@@ -74,6 +80,13 @@ def plan_job(random, nodes):
     )
 
 
+def plan_sweep(random, nodes):
+    """For one node. A few turn out long, and so have the others recalled."""
+    short = Plan(random.choice(nodes), limit=3600, retries=random.choice((0, 0, 1)))
+    odd = short._replace(beats=2), short._replace(exit_code=1), short._replace(stray="background")
+    return random.choices((short, *odd), (94, 1, 4, 1), k=_SWEEP)
+
+
 class Client:
     def __init__(self, head, cwd, random):
         self.acknowledged = {}  # plans by job id, in order
@@ -83,6 +96,7 @@ class Client:
         # By job, the last look that found it at each step: 2n - 1 in attempt n, 2n after it.
         self.steps = defaultdict(dict)
         self.outages = set()  # a node that was seen out of service, and the reason given
+        self.is_running_ahead = False  # at the last look
         self.submitting = threading.Event()
         self.has_enough = threading.Event()
         self.patience = 60  # seconds without an answer
@@ -90,9 +104,16 @@ class Client:
         self._sent = []
 
     def work(self, nodes):
-        random = self._random
+        random, sweep, next_sweep = self._random, (), now() + _SWEEP_PAUSE
         while not self.has_enough.wait(0.07):
-            active = self.active()
+            every = self.active()
+            ahead, active = _sent_ahead(every), [job for job in every if job["id"] not in sweep]
+            if len(active) < len(every):
+                next_sweep = now() + _SWEEP_PAUSE
+            elif now() > next_sweep:
+                sweep = set(
+                    self.submit(plan_sweep(random, self.nodes_up() or nodes), is_sweep=True)
+                )
             # Those that wait for a node that is down must not keep work from the others.
             hosts = Counter(self.acknowledged.get(job["id"], Plan()).host for job in active)
             if hosts[None] < _BACKLOG:
@@ -102,16 +123,20 @@ class Client:
                 self.submit(random.choice((plans[:1], plans[:1] * 3, plans, plans, [burst] * 8)))
             if active and random.random() < 0.1:
                 self.cancel(random.choice(active)["id"])
+            if ahead and random.random() < 0.2:
+                self.cancel(random.choice(ahead))
             if self._sent and random.random() < 0.05:
                 key, path, body, ids = random.choice(self._sent)
                 self.replays.append((ids, self._post(key, path, body)))
             if random.random() < 0.2:
                 self.nodes_up()
 
-    def submit(self, plans):
+    def submit(self, plans, *, is_sweep=False):
         jobspecs = [plan.jobspec(self._cwd) for plan in plans]
         path, body = "/v1/jobs/bulk", {"jobspecs": jobspecs}
-        if len(plans) == 1:
+        if is_sweep:  # Only jobs that are first in the queue are sent ahead.
+            path, body = f"{path}?urgency=17", body | {"max_running": SWEEP_WIDTH}
+        elif len(plans) == 1:
             path, body = "/v1/jobs", jobspecs[0]
         elif len(set(plans)) == 1:
             body = {"jobspec": jobspecs[0], "copies": len(plans)}
@@ -122,15 +147,18 @@ class Client:
         self.acknowledged.update(zip(ids, plans, strict=True))
         for id in ids:
             self.steps[id][0] = len(self.looks) - 1
+        return ids
 
     def cancel(self, job):
         reply = self.ask("POST", f"/v1/jobs/{job}/cancel")
         self.cancels.setdefault(job, json.loads(reply)["state"])
 
     def active(self):
-        asked, jobs = now(), self.get("/v1/jobs?state=active")["jobs"]
+        asked, jobs = now(), self.get("/v1/jobs?state=active&limit=1000")["jobs"]
+        self.is_running_ahead = bool(_sent_ahead(jobs))
         for job in jobs:
             step = 2 * job["attempt"] - (job["state"] in ("RUN", "CLEANUP"))
+            step += bool(_sent_ahead([job]))  # It may have begun, unheard.
             self.steps[job["id"]][step] = len(self.looks)
         self.looks.append((asked, now()))
         return jobs
