@@ -47,6 +47,8 @@ def of_error(error: Exception) -> Response:
         return response(document(400, "the request was cut off"))
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         return response(document(503, f"the daemon cannot do that now: {error.strerror}"))
+    if isinstance(error, RuntimeError) and error.args == ("can't start new thread",):
+        return response(document(503, "the daemon cannot do that now: it is short of processes"))
     if not isinstance(error, SkerryError):
         raise error
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)

@@ -513,7 +513,7 @@ class ShepherdPool:
         self._first, self._report, self._on_trouble = first, report, on_trouble
         self._size = size or min(_MOST_SHEPHERDS, len(os.sched_getaffinity(0)))
         self._tasks: set[asyncio.Task[None]] = set()
-        self._rush_ends = self._count_began = 0.0
+        self._count_began = 0.0
         self._launches = 0
 
     @cached_property
@@ -569,11 +569,10 @@ class ShepherdPool:
 
     def client_to_launch(self, grant: Grant) -> ShepherdClient:
         """Count a launch, and return the client that is to start it."""
-        if self._size > 1 and self._is_rushed():
-            client = self.current[(grant.rank + grant.cores.bit_length()) % len(self.current)]
-            if client.is_connected:
-                return client
-        return self.current[0]
+        if len(self.current) < self._size:
+            self._grow_if_rushed()
+        client = self.current[(grant.rank + grant.cores.bit_length()) % len(self.current)]
+        return client if client.is_connected else self.current[0]
 
     def _place(self, number: int) -> Place:
         name = self._first.directory.name + f"-{number + 1}" * bool(number)
@@ -606,16 +605,13 @@ class ShepherdPool:
         self.twins.clear()
         self._on_trouble()
 
-    def _is_rushed(self) -> bool:
+    def _grow_if_rushed(self) -> None:
         self._launches += 1
-        now = time.monotonic()
         if self._launches == _RUSH:
-            if now - self._count_began < _RUSH_SECONDS:
-                self._rush_ends = now + _RUSH_SECONDS
-                if fresh := range(len(self.current), self._size):
-                    self.start_task(self._grow([self._add_client() for _ in fresh]))
+            if (now := time.monotonic()) - self._count_began < _RUSH_SECONDS:
+                fresh = range(len(self.current), self._size)
+                self.start_task(self._grow([self._add_client() for _ in fresh]))
             self._launches, self._count_began = 0, now
-        return now < self._rush_ends
 
     async def _grow(self, clients: list[ShepherdClient]) -> None:
         try:

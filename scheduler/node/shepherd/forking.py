@@ -12,7 +12,7 @@ from typing import Generic
 
 from .failure import LaunchError
 from .limits import most_files, out_of_the_way
-from .linux import checked, libc, set_name
+from .linux import affinity, checked, libc, set_name
 from .protocol import Codec, Message, Unknown
 
 _MFD_CLOEXEC = 1
@@ -51,6 +51,7 @@ def is_mailbox(fd: int) -> bool:
 
 def fork(work: Callable[[], None], keep: Iterable[int] = ()) -> int:
     """Run `work` in a child that holds no descriptor but the standard ones and `keep`."""
+    affinity.restore()
     pid = os.fork()
     if pid:
         return pid

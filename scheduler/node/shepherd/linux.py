@@ -88,6 +88,25 @@ def is_at(fd: int, path: str | Path) -> bool:
         return False
 
 
+class Affinity:
+    """This process's CPUs. It takes on those of a task, to pass them on."""
+
+    def __init__(self) -> None:
+        self.is_borrowed = False
+        self._own = os.sched_getaffinity(0)
+
+    def restore(self) -> None:
+        if self.is_borrowed:
+            self.is_borrowed = False
+            try:
+                os.sched_setaffinity(0, self._own)
+            except OSError:  # all of them have been taken away
+                os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+
+
+affinity = Affinity()
+
+
 class Poller:
     """Calls the handlers of readable descriptors. Its own `fd` is readable while any is."""
 

@@ -40,12 +40,11 @@ from .failure import (
 )
 from .forking import Mailbox, become, fork
 from .limits import Limits
-from .linux import IGNORED_SIGNALS, libc, now
+from .linux import IGNORED_SIGNALS, affinity, libc, now
 from .mounts import Mounts
 from .output import Descriptors, Dropped, OutputHelper, Streams
 from .protocol import Codec, Plan, TaskPlan
 
-_OWN_CPUS = os.sched_getaffinity(0)
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _MAY_BLOCK = frozenset({"files", "user", "group", "mps"})  # keys of a plan
 _SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
@@ -119,8 +118,13 @@ class Spawner:
         return not self._cgroup or self._oom_guard.can_visit(self._cgroup, len(tasks))
 
     def run_in_place(self, post: Post) -> None:
-        """Start the tasks from the shepherd, which visits those cgroups that they must inherit."""
+        """Start the tasks from the shepherd, which visits those cgroups that they must inherit.
+
+        It is left on their CPUs, until `affinity.restore`.
+        """
         cgroup, cgroups, tasks = self._cgroup, self._cgroups, self._plan["tasks"]
+        if not tasks[0]["cpus"]:
+            affinity.restore()
         if cgroup and cgroup.unified and (birthplace := cgroup.birthplace_of(tasks)):
             if cgroups.spawns_directly is None:
                 cgroups.spawns_directly = can_spawn_into(birthplace)
@@ -144,11 +148,7 @@ class Spawner:
             if "umask" in self._plan:
                 os.umask(limits.UMASK)
             os.chdir("/")
-            if cgroup or tasks[0]["cpus"]:
-                try:
-                    os.sched_setaffinity(0, _OWN_CPUS)
-                except OSError:  # all of them have been taken away
-                    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+            affinity.is_borrowed |= bool(cgroup or tasks[0]["cpus"])
 
     def fork_starter(self, mailbox: Mailbox[Event]) -> int:
         plan = self._plan

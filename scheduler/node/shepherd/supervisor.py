@@ -27,6 +27,7 @@ from .successors import Successors
 # Seconds for which news that frees no resources may wait for company. A short job's start and end
 # then wake the daemon once, and its journal records share a write with the next job's.
 _LULL = 0.01
+_BUSY_LULL = 0.02  # the same while successors wait, whose ends free nothing either
 _STARTS_PER_TURN = 8  # so that a burst of launches delays no exit or time limit for long
 _ROUND = 0.5  # the least seconds between looks at the memory of running parts
 _LONGEST_ROUND = 5.0  # Other hosts watch its claim for twice as long.
@@ -228,7 +229,12 @@ class Supervisor:
         part.descriptors = limits.descriptors_for(plan)
         self._health.descriptors += part.descriptors
         self._successors.note_begin(part.key)
-        part.start(plan, command)
+        try:
+            part.start(plan, command)
+        finally:
+            # With only one grant to serve it stays there, and is spared a move for the next job.
+            if len(self._parts) > 1 or not self._successors.follows(part.key):
+                linux.affinity.restore()
 
     def _is_wanted(self, part: Part, plan: Plan) -> bool:
         """Return whether no daemon can have given the part up."""
@@ -401,13 +407,14 @@ class Supervisor:
             self._next_round = moment + _ROUND
         if moment >= self._lull_ends:
             self._lull_ends = math.inf
+            linux.affinity.restore()
             self._release_reports()
             self._journal.flush()
             node.pipes.watch_deferred()
         elif self._lull_ends == math.inf and (
             self._held or self._journal.unwritten or node.pipes.deferred
         ):
-            self._lull_ends = moment + _LULL
+            self._lull_ends = moment + (_BUSY_LULL if self._successors.waiting else _LULL)
 
     def _publish_lease(self, moment: float) -> None:
         if self.node.lease.value != self._lease_ends:
