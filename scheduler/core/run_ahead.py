@@ -39,7 +39,8 @@ _LEAST_STREAK = 8  # jobs
 # The work that waits for a grant. It is made up when half is left, which lasts for a slow commit.
 _QUEUED_SECONDS = 0.06
 _GAP_SECONDS = 0.0005  # from one job's end to the next one's start
-_MOST_BEHIND_ONE, _MOST_SUCCESSORS, _MOST_SUCCESSIONS = 64, 2048, 256
+_MOST_BEHIND_ONE, _MOST_SUCCESSORS = 64, 1024
+_MOST_GRANTS = 128  # With so many, the daemon is what holds jobs up, and its commits are shared.
 _MOST_A_TICK = 192  # some 20 ms
 _MOST_RIVALS = 8  # that are compared; one that has more dependants is followed by nothing
 _STALE_SECONDS = 0.25  # without news, after which a node would have returned them if it could
@@ -58,6 +59,7 @@ class _Streak:
     length: int = 0
     seconds: float = 0.0  # that its latest jobs have taken, on average
     successions: dict[Succession, None] = field(default_factory=dict)
+    newest: Job | None = None  # the last that it has handed over
     # The job that had to stay in the queue, and that queue's length. Looking behind it again would
     # call for another pass, for ever.
     stand_in: tuple[int, int] | None = None
@@ -142,7 +144,7 @@ class RunAhead:
         streak = self._streaks.get(key := _key(job)) if self._streaks else None
         if not (streak and _are_alike(job, streak.model)):
             return True
-        if job.attempt == 1 and _has_plain_grant(job) and len(self._books.of) < _MOST_SUCCESSIONS:
+        if job.attempt == 1 and _has_plain_grant(job) and len(self._books.of) < _MOST_GRANTS:
             streak.successions[self._open(job, now)] = None
         if not self._is_in_turn(streak):  # It was the last to stand in for the successors.
             self._end_streak(key)
@@ -180,10 +182,10 @@ class RunAhead:
         instance = self._table.instance(streak.model.attributes.parent)
         if instance is None or instance.is_closed:
             return False
-        if not (followed := [each for each in streak.successions if each.successors]):
+        followed = (each.holder for each in streak.successions if each.successors)
+        if not ((newest := streak.newest) and (holder := next(followed, None))):
             return True
-        newest = max((each.last for each in followed), key=lambda job: job.id)
-        with instance.scheduler.as_if_ended(followed[0].holder) as queue:
+        with instance.scheduler.as_if_ended(holder) as queue:
             if first := queue.first_of_all():
                 return _can_follow(first, newest) and queue.goes_before(newest, first)
         return not instance.scheduler.has_room_for(newest)
@@ -226,16 +228,27 @@ class RunAhead:
     def hand_over(self, now: float) -> None:
         """Make up the successions that run short. Passes must have been made, and reviewed."""
         budget = min(_MOST_A_TICK, _MOST_SUCCESSORS - len(self._books.successors))
+        if len(self._books.of) >= _MOST_GRANTS:
+            budget = 0
         for key, streak in list(self._streaks.items()):
             instance = self._table.instance(key[0])
             if not streak.successions or instance is None:
                 del self._streaks[key]
-            elif streak.length >= _LEAST_STREAK and instance.may_pass and not self.holds_up(key[0]):
+            elif budget > 0 and streak.length >= _LEAST_STREAK and self._may_deal(streak, now):
                 budget -= self._deal(streak, instance, budget, now)
+
+    def _may_deal(self, streak: _Streak, now: float) -> bool:
+        holder = next(iter(streak.successions)).holder
+        instance = self._table.instance_of(holder)
+        if not instance.may_pass or self.holds_up(holder.attributes.parent):
+            return False
+        # Grants change hands in no strict order.
+        is_strict = not instance.scheduler.view.backfills
+        return not is_strict and self._table.stopped_at(holder) > now + _LAST_SECONDS
 
     def _deal(self, streak: _Streak, instance: Instance, most: int, now: float) -> int:
         """Deal the first waiting jobs round the streak's grants. Return how many there were."""
-        table, scheduler, dealt = self._table, instance.scheduler, 0
+        scheduler, dealt = instance.scheduler, 0
         timely = int(_QUEUED_SECONDS / (max(streak.seconds, 0.0) + _GAP_SECONDS))
         depth = min(timely, _MOST_BEHIND_ONE, max(streak.length // len(streak.successions), 1))
         hungry = [
@@ -243,30 +256,29 @@ class RunAhead:
             for each in streak.successions
             if len(each.successors) < depth and each.holder.state is JobState.RUN
         ]
-        if not hungry or not scheduler.view.backfills:  # Grants are not passed on in strict order.
-            return 0
-        if table.stopped_at(hungry[0].holder) < now + _LAST_SECONDS:
+        if not hungry:
             return 0
         fed: dict[Succession, list[Successor]] = {}
         with scheduler.as_if_ended(hungry[0].holder) as queue:
             job = queue.first_of_all()
-            is_stand_in = job and streak.stand_in == (job.id, scheduler.view.waiting)
-            job = job if job and not is_stand_in and _can_follow(job, streak.model) else None
-            while job and hungry and dealt < most:
-                succession = min(hungry, key=lambda each: len(each.successors))
-                if len(succession.successors) >= depth:
+            if not job or not _can_follow(job, streak.model):
+                return 0
+            if streak.stand_in == (job.id, scheduler.view.waiting):
+                return 0
+            for succession in _shortest_first(hungry, depth):
+                if not job or dealt == most:
                     break
                 if not self._may_follow(succession, succession.last, job, queue):
-                    hungry.remove(succession)
                     continue
                 scheduler.dequeue(job)
                 first = queue.first_of_all()
-                if not _can_follow(first, job) if first else scheduler.has_room_for(job):
+                must_stay = not _can_follow(first, job) if first else scheduler.has_room_for(job)
+                if must_stay:
                     scheduler.enqueue(job)
                     streak.stand_in = job.id, scheduler.view.waiting
                     break
                 fed.setdefault(succession, []).append(self._add(succession, job))
-                job, dealt = first, dealt + 1
+                streak.newest, job, dealt = job, first, dealt + 1
         for succession, successors in fed.items():
             self._send(succession, successors, now)
         return dealt
@@ -437,6 +449,12 @@ class RunAhead:
                 succession.is_overdue = True
                 for successor in succession.successors.values():
                     successor.changes = ()
+
+
+def _shortest_first(successions: list[Succession], depth: int) -> Iterator[Succession]:
+    """Yield each once for every place that it has left, so that they grow evenly."""
+    for place in range(min(len(each.successors) for each in successions), depth):
+        yield from [each for each in successions if len(each.successors) == place]
 
 
 def _key(job: Job) -> _Key:

@@ -105,6 +105,8 @@ class StateFile:
 class _Part:
     reports: dict[object, Report] = field(default_factory=dict)  # the latest of each kind
     is_wanted: bool = False  # by the daemon, in this session
+    is_successor: bool = False  # of which nothing has been reported
+    given_up: PartFailed | None = None  # to be reported if that successor turns out to have begun
 
     @property
     def has_ended(self) -> bool:
@@ -212,7 +214,7 @@ class Agent(NodeListener):
     def on_message(self, message: HubWork, payload: bytes) -> None:
         match message:
             case protocol.Start(key, packed, after):
-                self._want(key, (0, 0))
+                self._want(key, (0, 0)).is_successor = after is not None
                 self._document = payload or self._document
                 launch = self._unpack(key, packed, self._document)
                 if launch and after:
@@ -295,6 +297,7 @@ class Agent(NodeListener):
         if not part.has_ended:
             self._runtime.watch_part(key, message.gpus)
             if not is_known and message.is_successor:
+                part.is_successor = True
                 self._runner.reclaim(key)
             elif not is_known:
                 self._runner.adopt(key, launch, None)
@@ -338,6 +341,9 @@ class Agent(NodeListener):
         part = self._parts.get(report.part)
         if not part or (isinstance(report, PartFailed) and PartFailed in part.reports):
             return
+        failure, part.given_up, part.is_successor = part.given_up, None, False
+        if failure and not isinstance(report, events.PartReturned):
+            self._on_report(failure)
         part.reports[report if isinstance(report, PartNoted) else type(report)] = report
         if isinstance(report, PartNoted) and report.note == FROZEN:
             job = jobid.encode(report.part.job)
@@ -407,8 +413,10 @@ class Agent(NodeListener):
         """Stop those parts, which fail however their tasks take the signal."""
         for key in keys:
             if part := self._parts.get(key):
-                if PartFailed not in part.reports:
-                    failure = PartFailed(key, self._clock.wall(), NODE_LOST, note)
+                failure = PartFailed(key, self._clock.wall(), NODE_LOST, note)
+                if part.is_successor:
+                    part.given_up = failure
+                elif PartFailed not in part.reports:
                     part.reports = {PartFailed: failure} | part.reports
                     self._send_report(failure)
                 self._runner.stop(key)

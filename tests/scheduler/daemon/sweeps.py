@@ -77,6 +77,18 @@ class Sweeps:
         queued = sum(each.scheduler.view.waiting for each in (table.top, *table.nested.values()))
         assert len(in_line) == queued + len(paused) + len(listed)
 
+    def check_turns(self, *, is_answered=False):
+        """No job that waits goes before a successor that may yet begin, or that is not recalled."""
+        successors = self.core.table.successions.successors
+        waiting = [job for job in self.core.active.values() if job.id not in successors]
+        waiting = [job for job in waiting if job.state == "SCHED" and not job.setback]
+        for successor in successors.values():
+            job, succession = successor.job, successor.succession
+            if not (succession.is_overdue if is_answered else succession.is_recalled):
+                own = (each for each in waiting if each.attributes.user == job.attributes.user)
+                assert all(each.urgency <= job.urgency for each in waiting)
+                assert all(each.id > job.id for each in own if each.urgency == job.urgency)
+
     def check_history(self, jobs):
         """No attempt began twice, each that began is on record, and no core had two holders."""
         parts = [run.part[:2] for run in self.runs]

@@ -17,7 +17,7 @@ from skerry.scheduler.queue.rules import read_rules
 from tests.scheduler.daemon.rig import USER
 from tests.scheduler.daemon.sweeps import Agents, OwnNode
 from tests.scheduler.fleet.memory import LEASE
-from tests.scheduler.fleet.swift import LONG, work
+from tests.scheduler.fleet.swift import LONG, SwiftShepherd, work
 
 BOB = User("bob", USER.uid)
 A_RUN = ["alloc", "start", "finish", "release", "free", "clean"]
@@ -230,6 +230,19 @@ def test_after_a_restart_each_successor_has_run_once_or_waits_again(rig, kill):
     assert sorted(rig.began()) == jobs and all(rig.steps(job) == A_RUN for job in jobs)
 
 
+def test_a_step_of_the_clock_moves_what_is_kept_back(own):
+    jobs = own.under_way()
+    own.nodes.freeze()
+    own.start_cancel(canceled := own.successors[-1])
+    own.time.step(-1000)
+    own.time.advance(2 * ANSWER_SECONDS)
+    assert not own.core.run_ahead.recalls.open
+    own.time.call(own.nodes.thaw)
+    own.finish()
+    assert sorted(own.began()) == [job for job in jobs if job != canceled]
+    assert own.shown(canceled)["t_inactive"] <= own.now
+
+
 def test_a_cancel_is_answered_without_a_frozen_node_and_outlasts_a_restart(own):
     own.under_way()
     own.nodes.freeze()
@@ -276,6 +289,18 @@ def test_a_node_costs_at_most_one_job_a_grant_that_never_began(agents, how):
     assert 0 < len(failed) <= 6 and max(Counter(agents.began()).values()) == 1
 
 
+def test_a_node_that_leaves_fails_only_the_jobs_that_have_begun(tmp_path):
+    with Agents(tmp_path) as rig:
+        leaving = rig.join("n3", shepherd=SwiftShepherd, leave=True)
+        rig.shepherds.append(leaving.shepherd)
+        jobs = rig.sweep(*[work(0.02)] * 80)
+        rig.until(lambda: len(leaving.shepherd.successors.waiting) == 2)
+        leaving.stop()
+        rig.finish()
+        assert sorted(rig.began()) == jobs
+        assert Counter(rig.states(*jobs)) == {"COMPLETED": 78, "FAILED": 2}
+
+
 class Storm:
     """Does things at random to sweeps that are under way, and notes what each answer promised."""
 
@@ -295,11 +320,8 @@ class Storm:
             for _ in range(random.choice((1, 40, 80)))
         )
         how = random.choice([{}, {}, {}, {"user": BOB}, {"urgency": 17}, {"max_running": 2}])
-        handed = [self.rig.core.active[job] for job in self.rig.successors]
         self.jobs += self.rig.sweep(*sweep, **how)
-        for job in handed:
-            if how.get("urgency", 0) > job.urgency and job.id in self.rig.successors:
-                self.bars.append((job.id, self.rig.now, self.rig.now + 0.002))
+        self.rig.check_turns(is_answered=True)
 
     def _some_job(self):
         return self.random.choice(self.rig.successors or list(self.rig.core.active) or self.jobs)
@@ -322,6 +344,7 @@ class Storm:
     def update(self):
         how = self.random.choice([{"urgency": 15}, {"urgency": 18}, {"duration": 30}])
         self.rig.change(self._some_job(), **how)
+        self.rig.check_turns(is_answered=True)
 
     def drain(self):
         rank = self.random.choice((1, 2)) if self.rig.machines else 0
@@ -341,9 +364,6 @@ class Storm:
         self.rig.time.advance(0.02)
         self.rig.mend_disk()
         self.rig.time.advance(1.1)
-
-    def step_clock(self):
-        self.rig.time.step(100)
 
     def freeze(self):
         (shepherd := self.random.choice(self.rig.shepherds)).freeze()
@@ -372,9 +392,10 @@ class Storm:
                 self.rig.time.advance(self.random.uniform(0.01, 0.1))
         self.random.choice(kinds)()
         self.rig.check_books()
+        self.rig.check_turns()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_every_promise_holds_whatever_befalls_a_sweep(rig, seed):
     storm = Storm(rig, Random(seed))
     for _ in range(16):
