@@ -24,6 +24,7 @@ from skerry.jobspec.limits import DOCUMENT_BYTES, DURATION, NAME_LENGTH, VALUES
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.host.collector import spare_the_young
+from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.job import HOLD_URGENCY, MAX_URGENCY
 from skerry.scheduler.model.submission import TooCostlyError
 from skerry.scheduler.model.views.access import Role
@@ -50,9 +51,34 @@ T = TypeVar("T")
 _FREE_BYTES = 32 << 10  # Such a body is never turned away for the sake of others.
 _LIGHT_BYTES = 16 << 10
 _MEDIUM_BYTES = 256 << 10
+_COURTESY_SECONDS = 0.005
 
 # One body at a time in each, so that a job with a long environment never waits for a bulk.
 _MEDIUM_LANE, _LARGE_LANE = asyncio.Lock(), asyncio.Lock()
+
+
+class _Courtesy(threading.local):
+    """Keeps a thread that reads from slowing down the event loop's work.
+
+    They would take turns at every row that the loop stores, since SQLite lets go of the GIL.
+    """
+
+    loop: asyncio.AbstractEventLoop | None = None  # None on the loop's own thread
+
+    def __init__(self) -> None:
+        self._slice, self._is_free = TimeSlice(_COURTESY_SECONDS), threading.Event()
+        self._is_free.set()
+
+    def give_way(self) -> None:
+        """Wait if the loop has been at one piece of work since the last time slice began."""
+        if self.loop and self._slice.is_over:
+            self._is_free.wait()
+            self._is_free.clear()
+            self.loop.call_soon_threadsafe(self._is_free.set)
+            self._slice.renew()
+
+
+_courtesy = _Courtesy()
 
 
 class Body(pydantic.BaseModel, extra="forbid", strict=True):
@@ -94,6 +120,7 @@ class _Listed:
             try:
                 if self._count % _CHECKED_AT_ONCE == 0 and self._count:
                     self._budget.check(self._count)
+                    _courtesy.give_way()
                     if self._count % _SPARED_AT_ONCE == 0:
                         spare_the_young()
                 if (jobspec := stencil.take(written)).unsupported:
@@ -428,8 +455,10 @@ def _is_light(body: bytes) -> bool:
 
 async def _in_thread(decoder: Callable[[bytes], T], body: bytes) -> T:
     outcome: Future[T] = Future()
+    loop = asyncio.get_running_loop()
 
     def work() -> None:
+        _courtesy.loop = loop
         if outcome.set_running_or_notify_cancel():
             try:
                 outcome.set_result(decoder(body))

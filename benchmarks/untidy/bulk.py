@@ -1,5 +1,6 @@
 """Bulk requests in which every jobspec differs."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,6 +88,7 @@ def listed(python: str) -> Iterator[str]:
             peak, waiting = daemon.peak_megabytes(), daemon.megabytes()
             daemon.call("POST", "/v1/jobs/cancel", {"ids": ids})
             settle(daemon)
+            time.sleep(0.5)  # It gives memory back once it has been quiet for a moment.
             yield (
                 f"{count:,}: {cost}; {idle:.0f} MB before, {peak:.0f} at most, {waiting:.0f} while "
                 f"they wait, and {daemon.megabytes():.0f} afterwards"

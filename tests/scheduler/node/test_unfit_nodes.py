@@ -86,7 +86,8 @@ def test_a_daemon_that_is_short_of_open_files_asks_its_client_to_try_again(serve
     job = daemon.wait(daemon.submit(shell("echo out")))
     usual = resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
-    reply = daemon.http.post("/v1/jobs/bulk", json={"jobspecs": [shell("true")] * 200})
+    # Reading so many takes a look at the daemon's memory, in /proc.
+    reply = daemon.http.post("/v1/jobs/bulk", json={"jobspecs": [shell("true")] * 20_000})
     resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, usual)
     assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
     assert "Too many open files" in reply.json()["detail"] and daemon.jobs() == [job]
