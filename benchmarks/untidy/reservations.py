@@ -13,7 +13,7 @@ _NODES, _WAITING, _EXITS, _SMALL = 1000, 100, 3, 100
 
 def _running(rng: random.Random) -> dict[str, Any]:
     memory, duration = f"{rng.randrange(1, 40)}GB", rng.randrange(600, 7200)
-    cores, gpus = rng.choice([10, 11, 20]), rng.choice([0, 1])
+    cores, gpus = rng.choice([9, 10, 18]), rng.choice([0, 1])
     return {"cores": cores, "gpus": gpus, "memory": memory, "duration": duration}
 
 

@@ -15,7 +15,8 @@ from skerry.scheduler.match.readiness import Tiers
 from skerry.scheduler.match.running import Running
 
 _NO_NODE = -1
-_EFFORT_OF_LOOKING, _EFFORT_OF_COUNTING, _EFFORT_OF_PLACING = 0.4, 0.6, 4  # on one node
+_EFFORT_OF_LOOKING, _EFFORT_OF_COUNTING, _EFFORT_OF_PLACING = 0.5, 1, 5  # on one node
+_EFFORT_OF_STEP = 0.03  # in its timeline
 _EFFORT_BETWEEN_PAUSES = 100
 
 
@@ -125,14 +126,16 @@ class Sweep:
 
     def _look_at(self, rank: int, since: float) -> None:
         """Find when counts next allow a unit on the node."""
-        node = self._booked.get(rank) or self._running.timelines[rank]
-        if since == self._floor and node in self._firsts:
+        running = self._running
+        node = self._booked.get(rank) or running.timelines[rank]
+        may_be_shared = len(node.held) < 2 and since == self._floor
+        if may_be_shared and node in self._firsts:
             opening = self._firsts[node]
-            self._running.effort += _EFFORT_OF_LOOKING / 2
+            running.effort += _EFFORT_OF_LOOKING / 2
         else:
             opening = node.opening(self._portion, since, self._now, self._soon, self._duration)
-            self._running.effort += _EFFORT_OF_LOOKING
-            if since == self._floor:
+            running.effort += _EFFORT_OF_LOOKING + _EFFORT_OF_STEP * len(node.counts)
+            if may_be_shared:
                 self._firsts[node] = opening
         self._due_at[rank] = opening[0] if opening else inf
         if opening:
@@ -152,7 +155,7 @@ class Sweep:
             return 0
         node, portion, room = self._node(rank), self._portion, 1
         self._due_at[rank], is_counted = inf, node.counts_tell(end, portion)
-        self._running.effort += _EFFORT_OF_LOOKING / 2
+        self._running.effort += _EFFORT_OF_LOOKING
         if not (limit and (limit == 1 or portion.is_one_per_node) and is_counted):
             if limit and (room := self._capacities.get(node, -1)) < 0:
                 room = self._capacities[node] = node.capacity(portion, since, end, limit)

@@ -15,7 +15,7 @@ from skerry.scheduler.match.running import BATCH, Running
 from skerry.scheduler.match.sweep import Sweep
 from skerry.scheduler.model.allocation import Allocation, Grant
 
-_EFFORT_OF_BOOKING = 0.8  # on one node
+_EFFORT_OF_BOOKING = 1.5  # on one node
 
 
 class Hold(NamedTuple):
