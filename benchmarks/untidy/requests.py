@@ -70,7 +70,7 @@ def changes(python: str) -> Iterator[str]:
         yield _cost(daemon, "canceled by tag", _post(daemon, "cancel", tag="all"))
 
 
-def wide(python: str) -> Iterator[str]:
+def widest(python: str) -> Iterator[str]:
     """One job on 4,000 nodes."""
     with serving(*_NODE, "--nodes", 4000, python=python) as daemon:
         job = daemon.submit("?urgency=0", nodes=4000, duration=3600)
@@ -85,4 +85,4 @@ def million(python: str) -> Iterator[str]:
         yield _cost(daemon, "/metrics", partial(daemon.read, "/metrics"))
 
 
-WORK = dependants, cascades, changes, wide, million
+WORK = dependants, cascades, changes, widest, million
