@@ -9,6 +9,8 @@
 A duration of 0 or `math.inf` is no limit. Reservations are disposable: `clear`, `remove`,
 `set_end` and any change in what is out of service drop them all. Until then they hold, so jobs
 that arrive later can be matched against them.
+
+Work that grows with the cluster is counted as `effort`, and given a budget it is done in steps.
 """
 
 from bisect import bisect_left, insort
@@ -70,13 +72,10 @@ class Reservation:
             return
         for topo, ranks in portion.chunk.context.cluster_index.ranks_of.items():
             for units, nodes in tiers.items():
-                if (both := nodes & ranks) and (
-                    grant := portion.place(units, FreeResources.unused(topo))
-                ):
-                    yield (
-                        Allocation((grant._replace(rank=both.bit_length() - 1),)),
-                        both.bit_count(),
-                    )
+                both = nodes & ranks
+                if both and (grant := portion.place(units, FreeResources.unused(topo))):
+                    sample = grant._replace(rank=both.bit_length() - 1)
+                    yield Allocation((sample,)), both.bit_count()
 
 
 class _Caches:
@@ -183,7 +182,7 @@ class Calendar:
     ) -> Allocation | None:
         """Return where the job can start now without delaying a reservation. Books nothing.
 
-        Given a budget it may raise `Paused`. If it returns None, `free_until` that end is cheap.
+        Given a budget it may raise `Paused`; and after None, `free_until` that end is cheap.
         """
         mix = self._state.mix
         allocation = self._matcher.match(request, self._state, among, mix)
@@ -262,7 +261,7 @@ class Calendar:
         return effort + self._open_ended.behind * _EFFORT_OF_LASTING
 
     def warm(self, request: Request, budget: float) -> None:
-        """Do about so much of what `match` has paused in, or else the first reservation needs."""
+        """Go on where `match` has paused, or else prepare for the request to be reserved first."""
         if self._paused_end is not None and (timeline := self._valid_timeline()):
             with suppress(Paused):
                 view = self._view_until(timeline, self._paused_end, budget)
@@ -311,7 +310,8 @@ class Calendar:
         among: int | None,
     ) -> Allocation | None:
         """Match a job that runs into a reservation, given where it would go if there were none."""
-        compiled, mix = self._compiled(request), self._state.mix
+        compiled, mix = self._matcher.compile(request), self._state.mix
+        assert isinstance(compiled, CompiledRequest), "only a request that can fit gets this far"
         nodes = compiled.allowed & (-1 if among is None else among)
         single = single_of(compiled)
         if single is None or single.count.min != single.count.max:
@@ -325,14 +325,12 @@ class Calendar:
             other = self._matcher.match(request, self._state, nodes & ~timeline.held, mix)
             best |= to_mask(grant.rank for grant in other.grants) if other else 0
         view.refresh(timeline, best)
-        while True:
-            first = view.first_passing(timeline, portion, nodes & portion.hosts, most)
-            allocation = (
-                self._matcher.match(request, view.state, first | best, mix) if first else None
-            )
+        while first := view.first_passing(timeline, portion, nodes & portion.hosts, most):
+            allocation = self._matcher.match(request, view.state, first | best, mix)
             if allocation or first.bit_count() < most:
                 return allocation
             most *= 4
+        return None
 
     def _as_upkeep(self, steps: Iterator[None]) -> Iterator[None]:
         before = self.effort
@@ -406,13 +404,9 @@ class Calendar:
         As a rule it takes only what they have passed over. But they prefer the nodes on which
         something ends just as they start.
         """
-        position, first = bisect_left(self._starts, end), timeline.holds[0].since
-        if (
-            not self._is_by_counts
-            or timeline.pinned
-            or end in self._starts[position : position + 1]
-        ):
+        if not self._is_by_counts or timeline.pinned or end in self._starts:
             return True
+        first = timeline.holds[0].since
         if end < first or not self._is_first_wide:
             return False
         nodes = (self._running.timelines[grant.rank] for grant in allocation.grants)
@@ -433,11 +427,6 @@ class Calendar:
             del views[next(iter(views))]
         view.follow(timeline, end, budget)
         return view
-
-    def _compiled(self, request: Request) -> CompiledRequest:
-        compiled = self._matcher.compile(request)
-        assert isinstance(compiled, CompiledRequest), "only a request that can fit gets this far"
-        return compiled
 
     def _valid_timeline(self) -> Timeline | None:
         timeline = self._timeline

@@ -56,11 +56,8 @@ class Sweep:
         if since is None:
             return None
         policy, units = self._portion.chunk.context.policy, self.units
-        ranks, wanted, tiers = (
-            sorted(units, reverse=policy.high),
-            count.largest(self._total),
-            Tiers(),
-        )
+        ranks = sorted(units, reverse=policy.high)
+        wanted, tiers = count.largest(self._total), Tiers()
         if policy.packs and wanted < self._total:
             ranks.sort(key=lambda rank: not self._node(rank).changes_at(since, self._soon))
         for rank in ranks:

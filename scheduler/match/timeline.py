@@ -50,12 +50,8 @@ class Timeline:
 
     def copy(self, running: Running) -> "Timeline":
         twin = copy(self)
-        twin.running, twin._booked, twin._floors = (
-            running,
-            self._booked.copy(),
-            self._floors.copy(),
-        )
-        twin._successors = {}
+        twin.running, twin._successors = running, {}
+        twin._booked, twin._floors = self._booked.copy(), self._floors.copy()
         return twin
 
     def hold(self, hold: Hold) -> int:

@@ -261,7 +261,6 @@ class BackfillScheduler:
         for rank in self.resources.down_since:
             self.resources.down_since[rank] += by
         state.deadline += by
-        state.clock_offset += by
         state.fairshare.shift(by)
         self._preemption.shift(by)
         self._backoff.shift(by)

@@ -119,7 +119,6 @@ class QueueState:
         self.yielding: set[int] = set()  # those of them that have been told to stop
         self.demands: dict[int, Demands] = {}  # of the waiting jobs that others have yielded to
         self.deadline = inf  # A job whose time limit would pass this does not start.
-        self.clock_offset = 0.0  # the sum of the clock's steps
         self.revision = 0  # changes whenever a waiting job's reason or a node may have
         self.may_preempt = True  # Something has happened since preemption last looked.
         # Since the last reset:
