@@ -17,6 +17,7 @@ from skerry.scheduler.model.events import (
 from skerry.scheduler.queue import backfill, preemption
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, with_gpus
+from tests.scheduler.queue.crowd import Crowd
 
 
 def tick(bench, *events):
@@ -151,3 +152,28 @@ def test_many_pauses_end_over_several_passes_and_the_jobs_keep_their_order(monke
     bench.tell(ClockStepped(1000))
 
     assert [job.state for job in jobs] == ["RUN", *["SCHED"] * 7]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
+def test_events_between_very_short_passes_break_no_book_and_leave_no_job_behind(seed, monkeypatch):
+    monkeypatch.setattr(backfill.BackfillScheduler.schedule, "__defaults__", (20,))
+    monkeypatch.setattr(backfill, "_REACH", 0)
+    monkeypatch.setattr(backfill, "_MOST_CHOICES", 0)
+    monkeypatch.setattr(preemption, "_SLICE", 5)
+    history = Crowd(seed)
+    bench = history.bench
+    with monkeypatch.context() as patch:
+        patch.setattr(bench.core, "next_tick", lambda: None)  # So each event gets one pass.
+        for step in range(150 if history.wishes else 0):
+            history.step(submits=step < 10)
+
+    bench.tell()
+
+    state = history.state
+    for job in bench.waiting:
+        if job in state.pending and not (job.setback or job.attributes.together):
+            may_start = state.policy.backfills and not state.quotas.covers(job)
+            if may_start and not state.why_withheld(job, bench.now):
+                assert not bench.scheduler.view.match(job.request, bench.now, job.span)
