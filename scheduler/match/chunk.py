@@ -50,11 +50,13 @@ class MatchContext:
         self.grid = cluster_index.grid
         self.place = lru_cache(_PLACEMENTS)(self._place)
         self.request = lru_cache(_NODE_REQUESTS)(NodeRequest)
+        self.placed = 0  # how many placements the memo has not spared
         self.limit = inf  # of the searches' tally, past which no new placement is begun
 
     def _place(self, request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
         if tally.choices > self.limit:
             raise Interrupted
+        self.placed += 1
         return place_and_rate(request, avail) if self.policy.packs else place(request, avail)
 
 

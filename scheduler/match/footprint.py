@@ -35,6 +35,7 @@ from skerry.scheduler.match.topology import eligible
 
 _FORMS = 8192  # remembered, of about 3 KB each
 _FILTERS = 256
+_READING, _FORMING = 12, 100  # microseconds, roughly
 _MB = 20  # as the gauges round
 _MEMORY, _SHARE = (gauge for gauge, _ in floors({MEMORY: 1, ("gpu-memory", 1): 1}))
 
@@ -156,7 +157,8 @@ class Footprints:
         self._matcher, self._cluster_index = matcher, ClusterIndex.of(matcher.cluster)
         self._forms: dict[Hashable, Form] = {}
         self._passing = lru_cache(_FILTERS)(self._nodes_passing)
-        self.forms_made = 0
+        self._forms_made = 0
+        self.effort = 0  # all that it has done, in microseconds
 
     def read(self, request: Request) -> Reading:
         key: list[Hashable] = []
@@ -166,6 +168,7 @@ class Footprints:
             _flatten(member.resources, key, sizes)
         form = self._forms.get(whole := (request.same_node, *key)) or self._add_form(whole, request)
         amounts = form.amounts
+        self.effort += _READING * (len(request.members) or 1)
         if sizes:
             amounts = amounts.copy()
             for (kind, _), size in sizes.items() if len(sizes) == 1 else _largest_first(sizes):
@@ -183,9 +186,10 @@ class Footprints:
     def _add_form(self, key: Hashable, request: Request) -> Form:
         if len(self._forms) == _FORMS:
             self._forms.clear()
-        self.forms_made += 1
+        self._forms_made += 1
+        self.effort += _FORMING * (len(request.members) or 1)
         bare = _bare(request)._replace(constraint=None)
-        return self._forms.setdefault(key, Form(bare, self.forms_made, self._matcher))
+        return self._forms.setdefault(key, Form(bare, self._forms_made, self._matcher))
 
     def _nodes_passing(self, wanted: GpuFilter) -> int:
         shapes = self._cluster_index.ranks_of.items()

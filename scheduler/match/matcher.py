@@ -53,15 +53,14 @@ class Matcher:
         self.compile = lru_cache(_COMPILED_REQUESTS)(self._compile)
         self.allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
-        self._compiling = 0
+        self._effort = self._remembered = 0
         # The choices that one match may replay before it raises `Interrupted`.
         self.patience = inf
 
     @property
     def effort(self) -> int:
-        """The work done so far, in about microseconds. What a memo spares is not counted."""
-        remembered, placed, _, _ = self._context.place.cache_info()
-        return self._compiling + remembered + placed * _PLACING + tally.choices * _CHOOSING
+        """The work done so far, in about microseconds. It is less where memos have helped."""
+        return self._effort + self._context.placed * _PLACING + tally.choices * _CHOOSING
 
     def match(
         self,
@@ -79,9 +78,13 @@ class Matcher:
             return None
         self._context.limit = tally.choices + self.patience
         try:
-            return compiled.match(state.index, among, mix)
+            allocation = compiled.match(state.index, among, mix)
         finally:
             self._context.limit = inf
+        if allocation is None:  # Only a failure looks at many more nodes than it would take.
+            before, self._remembered = self._remembered, self._context.place.cache_info().hits
+            self._effort += min(self._remembered - before, len(self.cluster.nodes))
+        return allocation
 
     def can_ever_fit(self, request: Request) -> bool:
         """Return whether the request fits the empty cluster, with everything in service."""
@@ -174,7 +177,7 @@ class Matcher:
             return None
 
     def _compile(self, request: Request) -> CompiledRequest | Refusal:
-        self._compiling += _COMPILING
+        self._effort += _COMPILING
         if request.members:
             members = []
             for member in request.members:
@@ -194,5 +197,5 @@ class Matcher:
         if constraint is None:
             return self._cluster_index.working_ranks
         nodes = self.cluster.nodes
-        self._compiling += len(nodes)
+        self._effort += len(nodes)
         return sum(1 << n.rank for n in nodes if constraint.matches(n.rank, n.name, n.properties))

@@ -24,46 +24,47 @@ class Groups:
 
     def __init__(self) -> None:
         self._groups: dict[int, _Group] = {}
+        self._own: set[int] = set()  # The others are shared with a copy, until they change.
 
     def copy(self) -> "Groups":
         twin = Groups()
-        for key, group in self._groups.items():
-            twin._groups[key] = _Group(group.members.copy(), group.ready.copy(), group.stand_in)
+        twin._groups, self._own = self._groups.copy(), set()
         return twin
 
     def substitute(self, job: Job, double: Job) -> None:
         group = self._groups.get(job.attributes.submission_id)
         if group and group.members.get(job.id) is job:
-            group.members[job.id] = double
+            self._to_change(job).members[job.id] = double
 
     def join(self, job: Job) -> None:
-        self._groups.setdefault(job.attributes.submission_id, _Group()).members[job.id] = job
+        self._to_change(job).members[job.id] = job
 
     def leave(self, job: Job) -> Job | None:
         """Remove a member. Return the stand-in if the others were waiting only for this one."""
-        group = self._groups[job.attributes.submission_id]
+        group = self._to_change(job)
         del group.members[job.id]
         if not group.members:
             del self._groups[job.attributes.submission_id]
+            self._own.remove(job.attributes.submission_id)
             return None
         return _complete(group)
 
     def ready(self, job: Job) -> Job | None:
         """Mark a member as ready. Return the stand-in if it was the last."""
-        group = self._groups[job.attributes.submission_id]
+        group = self._to_change(job)
         group.ready.add(job.id)
         return _complete(group)
 
     def unready(self, job: Job) -> Job | None:
         """Undo `ready`. Return the stand-in if there was one."""
-        group = self._groups[job.attributes.submission_id]
+        group = self._to_change(job)
         group.ready.remove(job.id)
         stand_in, group.stand_in = group.stand_in, None
         return stand_in
 
     def start(self, stand_in: Job) -> list[Job]:
         """Return the members, which no longer wait."""
-        group = self._groups[stand_in.attributes.submission_id]
+        group = self._to_change(stand_in)
         group.ready.clear()
         group.stand_in = None
         return list(group.members.values())
@@ -78,6 +79,13 @@ class Groups:
     def first_unready(self, job: Job) -> Job:
         group = self._groups[job.attributes.submission_id]
         return next(member for member in group.members.values() if member.id not in group.ready)
+
+    def _to_change(self, job: Job) -> _Group:
+        if (key := job.attributes.submission_id) not in self._own:
+            group = self._groups.get(key) or _Group()
+            self._groups[key] = _Group(group.members.copy(), group.ready.copy(), group.stand_in)
+            self._own.add(key)
+        return self._groups[key]
 
 
 def _complete(group: _Group) -> Job | None:

@@ -8,6 +8,7 @@ on masks for each binary digit, however many they are.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
+from heapq import heapify, heappop, heappush
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -32,9 +33,6 @@ class Query(NamedTuple):
     most: Mapping[Hashable, int] = MappingProxyType({})
 
 
-_NO_ROW = Row({}, ())
-
-
 def _transposed(rows: Sequence[Row]) -> tuple[dict[Hashable, list[int]], dict[Hashable, int]]:
     """Return each amount by position, and the positions that have each mark."""
     numbers: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(rows))
@@ -50,11 +48,6 @@ def _transposed(rows: Sequence[Row]) -> tuple[dict[Hashable, list[int]], dict[Ha
 class Page:
     """Jobs in the order of their arrival. Their rows are added later, and in batches."""
 
-    __slots__ = (
-        *("_columns", "_ids", "_ids_known", "_last_id", "_marks", "aside", "described"),
-        *("is_sorted", "jobs", "lanes", "least_id", "open", "waiting"),
-    )
-
     def __init__(self, first_id: int) -> None:
         self.jobs: list[Job | None] = []
         self.waiting = 0  # those that have not left
@@ -62,17 +55,18 @@ class Page:
         self.aside = 0
         self.lanes: dict[Lane, int] = {}
         self.least_id = self._last_id = first_id
-        self.is_sorted = True  # by id
         self.described = 0  # how many positions have their rows
         self._columns: dict[Hashable, Column] = {}
         self._marks: dict[Hashable, int] = {}
         self._ids = ZERO  # as far as it has been needed
         self._ids_known = 0
+        self._by_age: list[tuple[int, int]] = []  # if it is not sorted: a heap of ids and positions
 
     def copy(self) -> "Page":
         twin = copy(self)
         twin.jobs, twin.lanes = self.jobs.copy(), self.lanes.copy()
         twin._columns, twin._marks = self._columns.copy(), self._marks.copy()
+        twin._by_age = self._by_age.copy()
         return twin
 
     def append(self, job: Job, lane: Lane) -> None:
@@ -81,8 +75,13 @@ class Page:
         self.waiting |= bit
         self.open |= bit
         self.lanes[lane] = self.lanes.get(lane, 0) | bit
-        if job.id < self._last_id:
-            self.is_sorted, self.least_id = False, min(job.id, self.least_id)
+        if self._by_age:
+            heappush(self._by_age, (job.id, len(self.jobs) - 1))
+            self.least_id = min(job.id, self.least_id)
+        elif job.id < self._last_id:
+            self._by_age = [(each.id, position) for position, each in enumerate(self.jobs) if each]
+            heapify(self._by_age)
+            self.least_id = self._by_age[0][0]
         self._last_id = job.id
 
     def describe(self, most: int, row_of: Callable[[Job], Row]) -> int:
@@ -90,7 +89,9 @@ class Page:
         rest = self.waiting >> self.described
         offset = self.described + (rest & -rest).bit_length() - 1 if rest else len(self.jobs)
         jobs = self.jobs[offset : offset + most]
-        rows = [row_of(job) if job else _NO_ROW for job in jobs]
+        rows: list[Row] = []
+        for job in jobs:  # The first waits, and the row of one that has left may be any.
+            rows.append(row_of(job) if job else rows[-1])
         if rows and rows.count(rows[0]) == len(rows):
             numbers = {name: [amount] * len(rows) for name, amount in rows[0].amounts.items()}
             marked = dict.fromkeys(rows[0].marks, (1 << len(rows)) - 1)
@@ -119,8 +120,13 @@ class Page:
         return among
 
     def oldest(self, among: int) -> Job:
-        if not self.is_sorted and among & among - 1:
-            for digit in reversed(self._all_ids().digits):
+        if by_age := self._by_age:
+            while self.jobs[by_age[0][1]] is None:
+                heappop(by_age)
+            self.least_id, position = by_age[0]
+            if among >> position & 1:
+                among = 1 << position
+            for digit in reversed(self._all_ids().digits) if among & among - 1 else ():
                 among = (among ^ among & digit) or among
         job = self.jobs[(among ^ among - 1).bit_length() - 1]
         assert job, "a job that has left is still in a set"

@@ -25,7 +25,7 @@ from skerry.scheduler.queue.rules import Caps
 from skerry.scheduler.queue.size import ROUNDING, Sizes
 
 # In microseconds, roughly:
-_ROW, _FORM, _PAGE_SEARCHED, _ROOM = 15, 100, 6, 40
+_ROW, _PAGE_SEARCHED, _ROOM = 4, 6, 40
 _MOST_LACKS = 512  # for the same hosts. Each is counted again after an exit there.
 _MOST_HOSTS = 8192
 # A job is judged by the deadline and by preemption, and then by its caps in this order.
@@ -323,9 +323,9 @@ class Parking:
             self._pending.unpark(jobs)
 
     def _describe(self, near: Job | None = None) -> None:
-        forms = self._footprints.forms_made
+        effort = self._footprints.effort
         self.effort += _ROW * self._pending.describe(self._rows.of, near)
-        self.effort += _FORM * (self._footprints.forms_made - forms)
+        self.effort += self._footprints.effort - effort
 
     def _has_row(self, job: Job) -> bool:
         if not self._pending.has_row(job):

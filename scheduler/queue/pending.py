@@ -126,6 +126,7 @@ class PendingQueue:
         self._slots: dict[int, int] = {}  # by job: its page's number and its position, as one
         self._lanes: dict[Lane, int] = {}  # how many jobs each has
         self._set_aside = 0  # how many are
+        self._without_rows = 0  # so many positions at most
         self._last_user: str | None = None  # of the newest lane
         self.is_shared = False  # whether a second user has ever waited here
         self.effort = 0  # spent on the order of users so far, in microseconds
@@ -304,10 +305,9 @@ class PendingQueue:
     @property
     def is_described(self) -> bool:
         """Whether no more than one batch of jobs is without rows."""
-        if len(self._slots) <= _BATCH:
-            return True
-        pages = self._pages.values()
-        return sum(len(page.jobs) - page.described for page in pages) <= _BATCH
+        if self._without_rows > _BATCH:
+            self._without_rows = sum(len(p.jobs) - p.described for p in self._pages.values())
+        return self._without_rows <= _BATCH or len(self._slots) <= _BATCH
 
     def has_row(self, job: Job) -> bool:
         number, position = divmod(self._slots[job.id], _PAGE)
@@ -322,6 +322,7 @@ class PendingQueue:
     def forget_rows(self) -> None:
         for page in self._pages.values():
             page.forget_rows()
+            self._without_rows += len(page.jobs)
 
     def _place(self, job: Job) -> tuple[Page, int]:
         number, position = divmod(self._slots[job.id], _PAGE)
@@ -329,6 +330,7 @@ class PendingQueue:
 
     def _append(self, job: Job, lane: Lane, page: Page) -> None:
         self._slots[job.id] = self._newest * _PAGE + len(page.jobs)
+        self._without_rows += 1
         page.append(job, lane)
         self._open.offer(job, lane)
         self._all.offer(job, lane)
