@@ -41,6 +41,7 @@ from skerry.scheduler.node.shepherd.output import Limit
 
 _ASK_AGAIN_SECONDS = 0.5
 _PARTS_AT_ONCE = 128  # Each is a message, which takes some 50 µs to make.
+_SLICE_SECONDS = 0.002  # short, since the turn that has started a wide job was long already
 _MOST_STAND_INS = 2  # agents that are asked for a file which may be on no node but another
 
 T = TypeVar("T")
@@ -264,7 +265,7 @@ class Router:
             for key in launch.keys:
                 del self._staged[key]
             return
-        async for some in TimeSlice().batches(launches, _PARTS_AT_ONCE):
+        async for some in TimeSlice(_SLICE_SECONDS).batches(launches, _PARTS_AT_ONCE):
             self._start(some)
             for each in some:
                 del self._staged[each.key]
