@@ -67,7 +67,7 @@ def reads(python: str) -> Iterator[str]:
         with metered(daemon) as cost:
             reply = daemon.call("POST", "/v1/jobs", {"command": ["true"], "nodes": _NODES // 2})
         yield f"a wide job, which is {reply['reason']['code']}: {cost}"
-        ids = daemon.submit_all(_any_job(rng, 20, 40) | {"duration": 0} for _ in range(_WAITING))
+        ids = daemon.submit_all(_any_job(rng, 38, 40) | {"duration": 0} for _ in range(_WAITING))
         settle(daemon)
         yield from _listed_and_fitted(daemon, [_any_job(rng, 1, 30) for _ in range(_PAGE)])
         with metered(daemon) as cost:

@@ -158,6 +158,7 @@ class SubmissionService:
     async def _try(self, submission: Submission) -> list[TrialView]:
         """Return what would become of each job, were it submitted before anything else happens."""
         time_slice = TimeSlice(_FIT_SLICE, budget=limits.FIT_SECONDS)
+        await time_slice.pause()  # Taking the copy may need a whole slice.
         # Jobs that are on their way into the queue would be missing from the copy.
         while self._table.require_instance(submission.parent).intakes and not self._why_closed(0):
             await _go_on(time_slice)
