@@ -463,7 +463,7 @@ async def _in_thread(decoder: Callable[[bytes], T], body: bytes) -> T:
             try:
                 outcome.set_result(decoder(body))
             except Exception as error:
-                # Its frames hold the whole document, until the garbage collector comes by.
+                # Its frames hold what has been read, until the garbage collector comes by.
                 traceback.clear_frames(error.__traceback__)
                 error.__context__ = None
                 outcome.set_exception(error)

@@ -173,7 +173,7 @@ class SubmissionBatch:
     def _join(self, entry: _Entry, weight: int) -> None:
         self._batch.append(entry)
         self._weight += weight
-        self.jobs_waiting += len(entry.submission.jobspecs)
+        self.jobs_waiting += len(entry.jobs or entry.submission.jobspecs)
         self._call_for_turn()
 
     def _answer(self, entry: _Entry, error: Exception | None) -> None:
@@ -209,6 +209,7 @@ class SubmissionBatch:
                 ids = range(first := self._last_id + _IDS_TO_SPARE, first + number)
                 self._stays_below = True
                 await self._store_pieces(entry, ids)
+                await _empty(entry.submission.jobspecs)
                 check()
             except Exception as error:  # Whatever it is, the submitter must hear of it.
                 self.jobs_staged -= number
@@ -221,9 +222,7 @@ class SubmissionBatch:
             self._last_id, self._stays_below = max(self._last_id, ids.stop - 1), False
         entry.jobs, entry.answers = [], []  # An error's traceback may keep the entry.
         await self._tidy()
-        while entry.submission.jobspecs:  # Freeing takes a twentieth of the time of reading.
-            del entry.submission.jobspecs[-_FREED_AT_ONCE:]
-            await asyncio.sleep(0)
+        await _empty(entry.submission.jobspecs)
 
     async def _store_pieces(self, entry: _Entry, ids: range) -> None:
         def write(start: int, stop: int) -> None:
@@ -268,6 +267,13 @@ def resolve(futures: Iterable[asyncio.Future[_Result]], outcome: _Result | Excep
             future.set_exception(outcome)
         else:
             future.set_result(outcome)
+
+
+async def _empty(jobspecs: list[Jobspec]) -> None:
+    """Free them in slices, since that takes a twentieth of the time of reading them."""
+    while jobspecs:
+        del jobspecs[-_FREED_AT_ONCE:]
+        await asyncio.sleep(0)
 
 
 def _weight(submission: Submission) -> int:

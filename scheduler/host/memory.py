@@ -14,6 +14,7 @@ _QUIET_SHARE = 0.1  # of a CPU
 _MOST_LOOKS = 240  # that a busy process puts it off for
 _MANY_BYTES = 8 << 20
 _MANY_JOBS = 2000
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
 
 
 def resident_bytes() -> int:
@@ -41,5 +42,5 @@ def _trim() -> None:
     # This empties Python's lists of spare objects, each of which can pin a megabyte. It is short,
     # since `collector` has frozen most objects.
     gc.collect()
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-        malloc_trim(0)
+    if _malloc_trim:
+        _malloc_trim(0)
