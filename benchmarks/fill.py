@@ -32,14 +32,16 @@ def start_times(daemon: Daemon) -> list[float]:
 
 class Filled(NamedTuple):
     rate: float
+    cost: float  # of a job, in seconds of the daemon's CPU time
     longest_gap: float  # between two starts
     waits: list[float]  # of another client
 
     def __str__(self) -> str:
         usual, longest = 1000 * statistics.median(self.waits), 1000 * max(self.waits)
         return (
-            f"{self.rate:,.0f} jobs/s; longest gap between starts {1000 * self.longest_gap:.0f} "
-            f"ms; other requests took {usual:.0f} ms (at most {longest:.0f})"
+            f"{self.rate:,.0f} jobs/s, {1e6 * self.cost:.0f} µs of CPU each; "
+            f"longest gap between starts {1000 * self.longest_gap:.0f} ms; "
+            f"other requests took {usual:.0f} ms (at most {longest:.0f})"
         )
 
 
@@ -49,17 +51,17 @@ def fill(python: str = sys.executable) -> Filled:
         done, waits = threading.Event(), list[float]()
         asker = threading.Thread(target=keep_asking, args=(daemon, done, waits))
         asker.start()
-        start = time.perf_counter()
+        start, used = time.perf_counter(), daemon.cpu_seconds()
         last = daemon.submit_copies(build(["simulate"], cores=2, gpus=1, duration=3600), JOBS)[-1]
         while daemon.call("GET", f"/v1/jobs?id={last}&state=run")["jobs"] == []:
             time.sleep(0.02)
-        seconds = time.perf_counter() - start
+        seconds, used = time.perf_counter() - start, daemon.cpu_seconds() - used
         done.set()
         asker.join()
         starts = start_times(daemon)
         assert len(starts) == JOBS, f"only {len(starts)} jobs run"
     gap = max(later - earlier for earlier, later in pairwise(starts))
-    return Filled(JOBS / seconds, gap, waits)
+    return Filled(JOBS / seconds, used / JOBS, gap, waits)
 
 
 if __name__ == "__main__":
