@@ -69,9 +69,10 @@ class JobService:
             parent=None if wanted.id else self._lookup.instance(caller, wanted.instance),
             tree=wanted.tree,
         )
-        found = await self._store.reader.find(query, time_slice := TimeSlice())
+        read_at, time_slice = self._store.reader.revision, TimeSlice()
+        found = await self._store.reader.find(query, time_slice)
         following = found[limit - 1].public["id"] if len(found) > limit else None
-        current = self._current(found[:limit], query, time_slice)
+        current = self._current(found[:limit], read_at, query, time_slice)
         jobs = [self._view(caller, job) async for job in current]
         return {"jobs": jobs, "next": following, "rehearsal": self._hub.rehearsal}
 
@@ -172,23 +173,21 @@ class JobService:
         return self._view(caller, job)
 
     async def _current(
-        self, found: Sequence[JobRecord], query: JobQuery, time_slice: TimeSlice
+        self, found: Sequence[JobRecord], read_at: int, query: JobQuery, time_slice: TimeSlice
     ) -> AsyncIterator[JobRecord]:
         """Yield the jobs in time slices, each as it then stands, if it still passes the query.
 
-        A record from before a pause may not go with the reason that the core gives after it.
+        A record from before a commit may not go with the reason that the core gives after it.
+        `read_at` is the store's revision from before they were found.
         """
-        ids = [job.id for job in found]
+        reader, ids = self._store.reader, [job.id for job in found]
         current, read_until = {job.id: job for job in found}, len(ids)
-        if time_slice.has_paused:
-            read_until = 0
         for position, id in enumerate(ids):
             if time_slice.is_over:
                 await time_slice.pause()
-                read_until = position
-            if position == read_until:
-                read_until += _READ_AGAIN
-                again = self._store.reader.jobs(query._replace(ids=ids[position:read_until]))
+            if position == read_until or reader.revision != read_at:
+                read_at, read_until = reader.revision, position + _READ_AGAIN
+                again = reader.jobs(query._replace(ids=ids[position:read_until]))
                 current = {job.id: job for job in again}
             if id in current:
                 yield current[id]

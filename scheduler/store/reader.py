@@ -69,6 +69,11 @@ class Reader:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.db = connection
 
+    @property
+    def revision(self) -> int:
+        """A number that grows whenever anything is written."""
+        return self.db.total_changes
+
     def setting(self, name: str) -> Any:
         return self._value("SELECT value FROM settings WHERE name = ?", name)
 
