@@ -373,7 +373,7 @@ class Core:
 
         def jobs() -> Iterator[Job]:
             yield from self.run_ahead.give_up(rank, at)
-            yield from self.table.running_on(rank)
+            yield from list(self.table.running_on(rank))  # One may end with another.
 
         for job in jobs():
             self._transitions.current(job.id)
