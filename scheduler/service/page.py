@@ -61,12 +61,14 @@ class PageService:
         self._layouts: WeakKeyDictionary[Cluster, views.LayoutView] = WeakKeyDictionary()
         self._loads: WeakKeyDictionary[QueueView, tuple[int, views.LoadView]] = WeakKeyDictionary()
 
-    def map(self, caller: Caller, instance: str | None, known_layout: str) -> views.MapView:
+    async def map(self, caller: Caller, instance: str | None, known_layout: str) -> views.MapView:
         """Return the instance's map, without its layout if that has the digest `known_layout`."""
         owner, table = self._lookup.instance(caller, instance), self._table
         queue = self._table.require_instance(owner).scheduler.view
         if (cluster := queue.resources.cluster) not in self._layouts:
             self._layouts[cluster] = layout_of(cluster)
+            await TimeSlice().pause()  # On a large cluster, this and the load take a slice each.
+            return await self.map(caller, instance, known_layout)
         layout = self._layouts[cluster]
         if queue not in self._loads or self._loads[queue][0] != queue.revision:
             self._loads[queue] = queue.revision, self._load(queue.resources, layout)

@@ -44,7 +44,7 @@ class _TailQuery(Query):
 
 @route("GET /ui/map")
 async def get_map(services: Services, caller: Caller, query: _MapQuery) -> Json[MapView]:
-    return Json(services.page.map(caller, query.instance, query.known))
+    return Json(await services.page.map(caller, query.instance, query.known))
 
 
 @route("GET /ui/nodes")
