@@ -27,11 +27,12 @@ from skerry.scheduler.queue.size import ROUNDING, Sizes
 # In microseconds, roughly:
 _ROW, _PAGE_SEARCHED, _ROOM = 4, 6, 40
 _MOST_LACKS = 512  # for the same hosts. Each is counted again after an exit there.
-_MOST_HOSTS = 8192
+_MOST_HOSTS = 8192  # sets of them. Past that, all lacks are found anew.
 # A job is judged by the deadline and by preemption, and then by its caps in this order.
 _CHECKS = [(kind, resource) for kind in ("copies", "user", "queue") for resource in Caps._fields]
 _BEFORE_CAPS = "", ""
 
+_Check = tuple[str, str]
 _Finding = tuple[Footprint, JobSet]
 
 
@@ -106,10 +107,10 @@ class Parking:
         self._sizes, self._footprints = sizes, Footprints(resources.matcher)
         self._rows = rows.Rows(self._footprints, quotas, sizes)
         self._busy, self._out_of_service = _Lacks(self._footprints), _Lacks(self._footprints)
-        self._stopped_at: dict[tuple[str, str], JobSet] = {}  # by the check that withholds them
+        self._stopped_at: dict[_Check, JobSet] = {}  # by the check that withholds them
         self._stopped_by: dict[Scope, JobSet] = {}
         self._until_reset: set[Scope] = set()  # of those; the others last while their caps are full
-        self._within: dict[str, JobSet] = {}  # by resource: not over a cap, since the last start
+        self._within: dict[_Check, JobSet] = {}  # found not to be over a cap, since the last start
         self.effort = 0  # all that it has done, in microseconds
 
     def copy(
@@ -179,7 +180,8 @@ class Parking:
 
     def for_service(self, job: Job, in_service: ReadOnlyState) -> None:
         """Park a job that does not fit all that is in service."""
-        self._for_lack(job, self._out_of_service, in_service)
+        if not self._for_lack(job, self._out_of_service, in_service):
+            self._park_alone(job)  # Else the pass would never get past it.
 
     def for_time(self, job: Job, now: float, starts: Iterable[float], calendar: Calendar) -> None:
         """Park a job that fits what is free, but would delay a reservation with one of the starts.
@@ -231,7 +233,7 @@ class Parking:
         quotas.note_waiting(job, violation)
         first = quotas.first_at(scope, resource)
         if first and (first is job or first is violation.behind or pending.goes_before(first, job)):
-            query = rows.surely_over(scope, resource, -inf)
+            query = rows.surely_over(scope, resource, -inf)  # All that want any are behind it.
             passed = pending.behind(job, self._select(query, pending.parked()))
             jobs = union(self._select(query, pending.opened()), passed)
             if scope[0] == "queue" and pending.is_shared:
@@ -241,16 +243,15 @@ class Parking:
             query = rows.surely_over(scope, resource, spare)
             jobs = self._select(query, union(pending.opened(), pending.parked()))
             may_last &= not quotas.promised(scope, resource)
-        if pending.is_open(job) and without(pending.only(job), jobs):  # Bounds did not show it.
+        if without(pending.only(job), jobs):  # Bounds did not show it.
             alike = rows.equal(self._footprints.read(job.request))
             alike = alike._replace(marks=[*alike.marks, scope])
             jobs = union(jobs, pending.only(job), self._select(alike, pending.opened()))
         check = scope[0], resource
         pending.park(jobs)
         self._stopped_at[check] = union(self._stopped_at.get(check, {}), jobs)
-        self._stopped_by[scope] = pending.still_waiting(
-            union(self._stopped_by.get(scope, {}), jobs)
-        )
+        before = pending.still_waiting(self._stopped_by.get(scope, {}))
+        self._stopped_by[scope] = union(before, jobs)
         if not (may_last and is_least and scope[0] != "queue"):
             self._until_reset.add(scope)
         return scope not in self._until_reset
@@ -269,17 +270,15 @@ class Parking:
                 continue
             for check in _BEFORE_CAPS, *_CHECKS[: _CHECKS.index((scope[0], resource))]:
                 over = without(over, self._stopped_at.get(check, {}))
-            seen = self._within.get(key := f"{scope[0]} {resource}", {})
+            seen = self._within.get(key := (scope[0], resource), {})
             self.effort += len(pending.lanes) // 2
             if earlier := pending.first_ahead(job, without(over, seen)):
                 wanted = getattr(self._sizes.least(earlier.request), resource)
                 if max(spare + ROUNDING, 0) < wanted <= cap:
                     pending.unpark(pending.only(earlier))
                 else:
-                    alike = rows.equal(self._footprints.read(earlier.request))
-                    self._within[key] = union(
-                        seen, pending.only(earlier), self._select(alike, over)
-                    )
+                    alike = self._select(rows.equal(self._footprints.read(earlier.request)), over)
+                    self._within[key] = union(seen, pending.only(earlier), alike)
                 return True
         return False
 
@@ -319,7 +318,7 @@ class Parking:
         if (jobs := self._stopped_by.pop(scope, None)) is not None:
             self._until_reset.discard(scope)
             self._quotas.forget_waiting(scope)
-            self._stopped_at = {at: without(all, jobs) for at, all in self._stopped_at.items()}
+            self._stopped_at = {at: without(each, jobs) for at, each in self._stopped_at.items()}
             self._pending.unpark(jobs)
 
     def _describe(self, near: Job | None = None) -> None:
