@@ -135,6 +135,7 @@ class _Dealer:
         self._lasting = {}  # by kind and machine: the blow as it is planned, and its undoing
 
     def deal(self, blows, kinds, working):
+        self._await_successors(_DRAIN_SECONDS)  # so that even a short run has some
         random, deck, due = self._random, [], now()
         targets = {
             kind: cycle(random.sample(self._machines, len(self._machines))) for kind in kinds
@@ -148,8 +149,7 @@ class _Dealer:
             seconds = random.choice((0, 0.1, 0.3, 0.6, 1, 2)) + (random.random() < _LONG) * _LOSS
             self._until(lambda due=due: now() > due)
             if random.random() < _AIMED:
-                seconds_left = now() + 4 * _PACE
-                self._until(lambda end=seconds_left: self._client.is_running_ahead or now() > end)
+                self._await_successors(4 * _PACE)
             elif random.random() < 0.3:  # around the commit, the reply and the launch
                 self._client.submitting.clear()
                 self._client.submitting.wait(_PACE)
@@ -163,6 +163,10 @@ class _Dealer:
     def await_(self, future):
         self._until(future.done)
         future.result()
+
+    def _await_successors(self, seconds):
+        deadline = now() + seconds
+        self._until(lambda: self._client.is_running_ahead or now() > deadline)
 
     def _let_jobs_in(self):
         """On a slow machine the blows would keep the daemon down, and fall on no job."""

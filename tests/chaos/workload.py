@@ -16,7 +16,7 @@ from tests.chaos.machines import now
 TASK = Path(__file__).with_name("task.sh")
 FOR_EVER, LONG = -1, 100  # beats; the latter outlast a node's grace
 _BACKLOG = 20  # active jobs: enough that some always wait, and few enough to drain quickly
-_SWEEP, _SWEEP_PAUSE = 100, 2  # jobs, which are so short that they are sent ahead; and seconds
+_SWEEP, _SWEEP_PAUSE = 100, 1  # jobs, which are so short that they are sent ahead; and seconds
 SWEEP_WIDTH = 2  # how many of them run at once
 _FILES = {"input": {"mode": 0o100644, "encoding": "utf-8", "data": "It takes a block."}}
 
@@ -81,8 +81,9 @@ def plan_job(random, nodes):
 
 
 def plan_sweep(random, nodes):
-    """For one node. A few turn out long, and so have the others recalled."""
-    short = Plan(random.choice(nodes), limit=3600, retries=random.choice((0, 0, 1)))
+    """For one node, or for any. A few turn out long, and so have the others recalled."""
+    host = random.choice((None, random.choice(nodes)))
+    short = Plan(host, limit=3600, retries=random.choice((0, 0, 1)))
     odd = short._replace(beats=2), short._replace(exit_code=1), short._replace(stray="background")
     return random.choices((short, *odd), (94, 1, 4, 1), k=_SWEEP)
 
@@ -104,7 +105,7 @@ class Client:
         self._sent = []
 
     def work(self, nodes):
-        random, sweep, next_sweep = self._random, (), now() + _SWEEP_PAUSE
+        random, sweep, next_sweep = self._random, (), now()
         while not self.has_enough.wait(0.07):
             every = self.active()
             ahead, active = _sent_ahead(every), [job for job in every if job["id"] not in sweep]
