@@ -472,9 +472,8 @@ def _is_plain(job: Job) -> bool:
     asked = job.attributes
     if asked.nested or asked.together or asked.shared_files or asked.preemptible_after is not None:
         return False
-    return not (
-        asked.retry.times and asked.retry.delay < _STALE_SECONDS
-    )  # Its retry would go first.
+    # A retry that is due before the failure has been heard of would go before the successors.
+    return not (asked.retry.times and asked.retry.delay < _STALE_SECONDS)
 
 
 def _has_plain_grant(job: Job) -> bool:

@@ -1,6 +1,6 @@
 """The books of run-ahead: which waiting jobs have been handed to a node, and behind whom.
 
-`run_ahead.py` has the rules, and alone changes these but for putting things off.
+`run_ahead.py` has the rules, and makes every change but those that are put off here.
 """
 
 from dataclasses import dataclass, field

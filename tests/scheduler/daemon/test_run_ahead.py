@@ -205,7 +205,8 @@ def test_jobs_go_the_usual_way_where_more_than_their_turn_decides(tmp_path, opti
 
 def test_the_jobs_of_an_instance_run_ahead_and_end_with_it(own):
     (owner,) = own.sweep(work(60, cores=40, nested=True))
-    own.nodes.running.clear() or own.time.advance(0.01) or own.nodes.running.clear()
+    own.time.advance(0.01)
+    own.nodes.running.clear()  # Its cores are for its own jobs.
     jobs = own.under_way(parent=owner)
     own.cancel(owner)
     answered = own.now
