@@ -45,13 +45,17 @@ class Censuses:
         self.shapes, self._unused = cluster_index.ranks_of, cluster_index.unused
         self._of: WeakKeyDictionary[Index, Census] = WeakKeyDictionary()
         self._latest: Census | None = None  # A new index is likely a copy of that one.
+        self._newest: Census | None = None  # of the last new index: the next may be its equal
         self.eligible = lru_cache(_FILTERS)(self._eligible)
 
     def of(self, index: Index) -> "Census":
-        census = self._of.get(index, self._latest)
+        known, newest = self._of.get(index), self._newest
+        census = known or (newest if newest and newest.free == index.free else self._latest)
         if census is None or census.free != index.free:
             census = Census(index.free.copy(), census, self)
         self._of[index] = census
+        if known is None:
+            self._newest = census
         if index is not self._unused:
             self._latest = census
         return census
