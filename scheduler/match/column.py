@@ -1,6 +1,7 @@
 """A number for each node, held as a set of nodes for each binary digit.
 
-An operation costs a few mask operations for each digit, however many nodes there are.
+An operation costs a few mask operations for each digit, however many nodes there are. The queue
+uses columns too, with waiting jobs in the place of nodes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

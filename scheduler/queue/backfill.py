@@ -247,7 +247,7 @@ class BackfillScheduler:
         state.sizes.forget()
         self._preemption.abandon()
         state.parking.reset(at_caps_too=True)
-        state.pending.forget_rows()
+        state.pending.forget_traits()
         state.parking = Parking(resources, state.pending, state.quotas, state.sizes)
         state.reservations.calendar = rebooking.calendar
         self._start_over()

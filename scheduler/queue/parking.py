@@ -17,15 +17,15 @@ from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.queue import rows
-from skerry.scheduler.queue.page import Query
+from skerry.scheduler.queue import traits
 from skerry.scheduler.queue.pending import JobSet, PendingQueue, union, without
 from skerry.scheduler.queue.quotas import Quotas, QuotaViolation, Scope
 from skerry.scheduler.queue.rules import Caps
+from skerry.scheduler.queue.segment import Query
 from skerry.scheduler.queue.size import ROUNDING, Sizes
 
 # In microseconds, roughly:
-_ROW, _PAGE_SEARCHED, _ROOM = 4, 6, 40
+_JOB_DESCRIBED, _SEGMENT_SEARCHED, _ROOM = 4, 6, 40
 _MOST_LACKS = 512  # for the same hosts. Each is counted again after an exit there.
 _MOST_HOSTS = 8192  # sets of them. Past that, all lacks are found anew.
 # A job is judged by the deadline and by preemption, and then by its caps in this order.
@@ -96,7 +96,7 @@ class _Lacks:
 class Parking:
     """Parks the first open job, and with it the others that would fare no better.
 
-    A job must have its row for that. If it has none, a method only adds some rows, and leaves the
+    A job must be described for that. If it is not, a method only describes a batch, and leaves the
     job to be tried again.
     """
 
@@ -105,7 +105,7 @@ class Parking:
     ) -> None:
         self._resources, self._pending, self._quotas = resources, pending, quotas
         self._sizes, self._footprints = sizes, Footprints(resources.matcher)
-        self._rows = rows.Rows(self._footprints, quotas, sizes)
+        self._describer = traits.Describer(self._footprints, quotas, sizes)
         self._busy, self._out_of_service = _Lacks(self._footprints), _Lacks(self._footprints)
         self._stopped_at: dict[_Check, JobSet] = {}  # by the check that withholds them
         self._stopped_by: dict[Scope, JobSet] = {}
@@ -118,7 +118,7 @@ class Parking:
     ) -> "Parking":
         twin = copy(self)
         twin._resources, twin._pending, twin._quotas = resources, pending, quotas
-        twin._sizes, twin._rows = sizes, rows.Rows(self._footprints, quotas, sizes)
+        twin._sizes, twin._describer = sizes, traits.Describer(self._footprints, quotas, sizes)
         twin._busy, twin._out_of_service = self._busy.copy(), self._out_of_service.copy()
         twin._stopped_at, twin._stopped_by = self._stopped_at.copy(), self._stopped_by.copy()
         twin._until_reset, twin._within = self._until_reset.copy(), self._within.copy()
@@ -137,7 +137,7 @@ class Parking:
             self._pending.park(jobs)
 
     def describe_for(self, effort: int) -> None:
-        """Add rows before they are needed, until that has taken so much effort."""
+        """Describe jobs before that is needed, until that has taken so much effort."""
         effort += self.effort
         while not self._pending.is_described:
             self._describe()
@@ -198,53 +198,53 @@ class Parking:
         room = left and Room(left)
         ranks = self._footprints.ranks(reading.footprint.hosts)
         if lack := room and room.lack(reading.footprint, ranks):
-            query = rows.covering(lack)
+            query = traits.covering(lack)
         elif reading.sizes and not calendar.match(reading.bare, now, job.span):
-            query = rows.of_form(reading)
+            query = traits.of_form(reading)
         else:
-            query = rows.no_smaller(reading)
+            query = traits.no_smaller(reading)
         self.effort += _ROOM + room.steps if room else 0
-        self._park(rows.no_shorter(query, span))
+        self._park(traits.no_shorter(query, span))
 
     def for_equals(self, job: Job) -> None:
         """Park a job with those that have the same request."""
         if self._park_alone(job):
-            self._park(rows.equal(self._footprints.read(job.request)))
+            self._park(traits.equal(self._footprints.read(job.request)))
 
     def for_other_nodes(self, job: Job) -> None:
         """Park a job that fits only on nodes of which it is wary."""
         if self._park_alone(job):
-            query = rows.as_wary(rows.equal(self._footprints.read(job.request)), job)
-            self._park(rows.no_shorter(query, job.span or inf))
+            query = traits.as_wary(traits.equal(self._footprints.read(job.request)), job)
+            self._park(traits.no_shorter(query, job.span or inf))
 
     def for_deadline(self, job: Job, now: float, deadline: float) -> None:
         span = min(job.span, max(deadline - now, 0) + 2 * ulp(deadline))
-        self._before_caps(job, rows.limited(rows.no_shorter(Query(), span)))
+        self._before_caps(job, traits.limited(traits.no_shorter(Query(), span)))
 
     def for_preemption(self, job: Job) -> None:
-        self._before_caps(job, rows.PREEMPTIBLE)
+        self._before_caps(job, traits.PREEMPTIBLE)
 
     def for_cap(self, job: Job, violation: QuotaViolation, *, may_last: bool) -> bool:
         """Park a job at a cap. Return whether that lasts until the cap's own jobs change."""
-        if not self._has_row(job):
+        if not self._has_traits(job):
             return True
         quotas, pending, (scope, resource, *_) = self._quotas, self._pending, violation
         is_least = violation == quotas.violation(job)  # and not only over with what it would get
         quotas.note_waiting(job, violation)
         first = quotas.first_at(scope, resource)
         if first and (first is job or first is violation.behind or pending.goes_before(first, job)):
-            query = rows.surely_over(scope, resource, -inf)  # All that want any are behind it.
+            query = traits.surely_over(scope, resource, -inf)  # All that want any are behind it.
             passed = pending.behind(job, self._select(query, pending.parked()))
             jobs = union(self._select(query, pending.opened()), passed)
             if scope[0] == "queue" and pending.is_shared:
                 quotas.note_behind(scope, resource, pending.lanes_in(jobs))
         else:
             spare = violation.cap - violation.held - quotas.promised(scope, resource)
-            query = rows.surely_over(scope, resource, spare)
+            query = traits.surely_over(scope, resource, spare)
             jobs = self._select(query, union(pending.opened(), pending.parked()))
             may_last &= not quotas.promised(scope, resource)
         if without(pending.only(job), jobs):  # Bounds did not show it.
-            alike = rows.equal(self._footprints.read(job.request))
+            alike = traits.equal(self._footprints.read(job.request))
             alike = alike._replace(marks=[*alike.marks, scope])
             jobs = union(jobs, pending.only(job), self._select(alike, pending.opened()))
         check = scope[0], resource
@@ -265,7 +265,7 @@ class Parking:
         if not (parked := pending.parked()):
             return False
         for scope, resource, cap, spare in quotas.open_to(job):
-            query = rows.perhaps_over(scope, resource, spare, cap)
+            query = traits.perhaps_over(scope, resource, spare, cap)
             if not (over := self._select(query, parked)):
                 continue
             for check in _BEFORE_CAPS, *_CHECKS[: _CHECKS.index((scope[0], resource))]:
@@ -277,7 +277,7 @@ class Parking:
                 if max(spare + ROUNDING, 0) < wanted <= cap:
                     pending.unpark(pending.only(earlier))
                 else:
-                    alike = self._select(rows.equal(self._footprints.read(earlier.request)), over)
+                    alike = self._select(traits.equal(self._footprints.read(earlier.request)), over)
                     self._within[key] = union(seen, pending.only(earlier), alike)
                 return True
         return False
@@ -289,24 +289,24 @@ class Parking:
                 lacks.review(room, pending)
                 lacks.are_parked = True
                 pending.park(lacks.jobs)
-            if not pending.is_open(job) or not self._has_row(job):
+            if not pending.is_open(job) or not self._has_traits(job):
                 return True
             reading = self._footprints.read(job.request)
             if lack := lacks.find(reading.footprint, room):
-                lacks.add(lack, self._park(rows.covering(lack)), pending)
+                lacks.add(lack, self._park(traits.covering(lack)), pending)
             elif matcher.fits(job.request, state):
                 return False
             elif reading.sizes and not matcher.fits(reading.bare, state):
-                self._park(rows.of_form(reading))
+                self._park(traits.of_form(reading))
             else:
-                self._park(rows.no_smaller(reading))
+                self._park(traits.no_smaller(reading))
             pending.park(pending.only(job))
             return True
         finally:
             self.effort += _ROOM + room.steps
 
     def _before_caps(self, job: Job, query: Query) -> None:
-        if self._has_row(job):
+        if self._has_traits(job):
             pending = self._pending
             jobs = union(pending.only(job), self._select(query, pending.opened()))
             pending.park(jobs)
@@ -323,17 +323,17 @@ class Parking:
 
     def _describe(self, near: Job | None = None) -> None:
         effort = self._footprints.effort
-        self.effort += _ROW * self._pending.describe(self._rows.of, near)
+        self.effort += _JOB_DESCRIBED * self._pending.describe(self._describer.of, near)
         self.effort += self._footprints.effort - effort
 
-    def _has_row(self, job: Job) -> bool:
-        if not self._pending.has_row(job):
+    def _has_traits(self, job: Job) -> bool:
+        if not self._pending.has_traits(job):
             self._describe(job)
-        return self._pending.has_row(job)
+        return self._pending.has_traits(job)
 
     def _park_alone(self, job: Job) -> bool:
-        """Park only the job, if it has its row. Return whether others might go with it."""
-        if not self._has_row(job):
+        """Park only the job, if it is described. Return whether others might go with it."""
+        if not self._has_traits(job):
             return False
         self._pending.park(self._pending.only(job))
         return bool(self._pending.opened())
@@ -343,5 +343,5 @@ class Parking:
         return jobs
 
     def _select(self, query: Query, jobs: JobSet) -> JobSet:
-        self.effort += _PAGE_SEARCHED * len(jobs)
+        self.effort += _SEGMENT_SEARCHED * len(jobs)
         return self._pending.select(query, jobs)

@@ -12,15 +12,15 @@ from operator import attrgetter
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.fairshare import FairShare
-from skerry.scheduler.queue.page import Lane, Page, Query, Row
+from skerry.scheduler.queue.segment import Lane, Query, Segment, Traits
 
 # Up to about this size, an operation on a mask costs little more than one on a small number.
-_PAGE = 4096
-_SPARE_PAGES = 8  # beyond twice as many as the jobs would fill
+_SEGMENT = 4096
+_SPARE_SEGMENTS = 8  # beyond twice as many as the jobs would fill
 _MISSES = 4  # lanes in a row without a job, before those that have one are sought directly
-_BATCH = 128  # rows that are added at once: 1 ms, or 10 if the requests have nothing in common
+_BATCH = 128  # jobs that are described at once: 1 ms, or 10 if the requests have nothing in common
 
-JobSet = Mapping[int, int]  # a mask for each page, by number. It may name jobs that have left.
+JobSet = Mapping[int, int]  # a mask for each segment, by number. It may name jobs that have left.
 _Turn = tuple[int, float, int, Lane]  # a lane's urgency negated, its usage, and its first job's id
 
 
@@ -43,7 +43,7 @@ def lane_of(job: Job) -> Lane:
 class _Turns:
     """The lanes in order, by the first of those of their jobs that `mask_of` gives."""
 
-    def __init__(self, fairshare: FairShare, mask_of: Callable[[Page], int]) -> None:
+    def __init__(self, fairshare: FairShare, mask_of: Callable[[Segment], int]) -> None:
         self._fairshare, self._mask_of = fairshare, mask_of
         # An entry may be too early, and is corrected once it is on top.
         self._heap: list[_Turn] = []
@@ -59,8 +59,8 @@ class _Turns:
             self._ids[lane] = job.id
             heappush(self._heap, (-lane[0], self._fairshare.usage(lane[1]), job.id, lane))
 
-    def first(self, lanes: Iterable[Lane], pages: Iterable[Page]) -> Job | None:
-        if not (pages := list(filter(self._mask_of, pages))):
+    def first(self, lanes: Iterable[Lane], segments: Iterable[Segment]) -> Job | None:
+        if not (segments := list(filter(self._mask_of, segments))):
             return None
         if self._epoch != self._fairshare.epoch:
             self._arrange(dict.fromkeys(lanes, 0) if self._epoch is None else self._ids)
@@ -69,16 +69,16 @@ class _Turns:
             urgency, used, id, lane = heap[0]
             if ids.get(lane) != id:  # An earlier entry has replaced this one.
                 heappop(heap)
-            elif (job := _oldest(pages, lane, self._mask_of)) is None:
+            elif (job := _oldest(segments, lane, self._mask_of)) is None:
                 del ids[heappop(heap)[3]]
-                self.effort += 2 + len(pages) // 4
-                if (misses := misses + 1) == _MISSES and self._narrow(pages):
+                self.effort += 2 + len(segments) // 4
+                if (misses := misses + 1) == _MISSES and self._narrow(segments):
                     heap, ids = self._heap, self._ids
             elif (id, used) == (job.id, usage(lane[1])):
                 return job
             else:
                 ids[lane] = job.id
-                self.effort += 2 + len(pages) // 4
+                self.effort += 2 + len(segments) // 4
                 heapreplace(heap, (urgency, usage(lane[1]), job.id, lane))
         return None
 
@@ -89,13 +89,15 @@ class _Turns:
         self._ids, self._epoch = ids, self._fairshare.epoch
         self.effort += len(ids)
 
-    def _narrow(self, pages: list[Page]) -> bool:
+    def _narrow(self, segments: list[Segment]) -> bool:
         """Keep only the lanes that have jobs, if asking the jobs is quicker than asking those."""
-        masks = list(map(self._mask_of, pages))
-        if (count := sum(mask.bit_count() for mask in masks)) * 4 > len(self._ids) * len(pages):
+        masks = list(map(self._mask_of, segments))
+        if (count := sum(mask.bit_count() for mask in masks)) * 4 > len(self._ids) * len(segments):
             return False
         jobs = (
-            page.jobs[n] for page, mask in zip(pages, masks, strict=True) for n in ascending(mask)
+            segment.jobs[n]
+            for segment, mask in zip(segments, masks, strict=True)
+            for n in ascending(mask)
         )
         found = {lane_of(job) for job in jobs if job}
         self._arrange({lane: id for lane, id in self._ids.items() if lane in found})
@@ -103,12 +105,14 @@ class _Turns:
         return True
 
 
-def _oldest(pages: Iterable[Page], lane: Lane, mask_of: Callable[[Page], int]) -> Job | None:
+def _oldest(
+    segments: Iterable[Segment], lane: Lane, mask_of: Callable[[Segment], int]
+) -> Job | None:
     best = None
-    for page in pages:
-        is_in_time = best is None or page.least_id < best.id
-        if is_in_time and (among := mask_of(page) & page.lanes.get(lane, 0)):
-            job = page.oldest(among)
+    for segment in segments:
+        is_in_time = best is None or segment.least_id < best.id
+        if is_in_time and (among := mask_of(segment) & segment.lanes.get(lane, 0)):
+            job = segment.oldest(among)
             if best is None or job.id < best.id:
                 best = job
     return best
@@ -121,12 +125,12 @@ class PendingQueue:
     """One instance's jobs that are ready to start. Those that are set aside are not `in` it."""
 
     def __init__(self, fairshare: FairShare) -> None:
-        self._pages: dict[int, Page] = {}  # by number; none is empty
-        self._newest = 0  # the number of the page that is being filled
-        self._slots: dict[int, int] = {}  # by job: its page's number and its position, as one
+        self._segments: dict[int, Segment] = {}  # by number; none is empty
+        self._newest = 0  # the number of the segment that is being filled
+        self._slots: dict[int, int] = {}  # by job: its segment's number and its position, as one
         self._lanes: dict[Lane, int] = {}  # how many jobs each has
         self._set_aside = 0  # how many are
-        self._without_rows = 0  # so many positions at most
+        self._undescribed = 0  # so many positions at most
         self._last_user: str | None = None  # of the newest lane
         self.is_shared = False  # whether a second user has ever waited here
         self.effort = 0  # spent on the order of users so far, in microseconds
@@ -139,15 +143,15 @@ class PendingQueue:
     def __contains__(self, job: Job) -> bool:
         if job.id not in self._slots:
             return False
-        page, bit = self._place(job)
-        return not page.aside & bit
+        segment, bit = self._place(job)
+        return not segment.aside & bit
 
     def __len__(self) -> int:
         return len(self._slots) - self._set_aside
 
     def copy(self, fairshare: FairShare) -> "PendingQueue":
         twin = copy(self)
-        twin._pages = {number: page.copy() for number, page in self._pages.items()}
+        twin._segments = {number: segment.copy() for number, segment in self._segments.items()}
         twin._slots, twin._lanes = self._slots.copy(), self._lanes.copy()
         twin._follow(fairshare)
         return twin
@@ -182,22 +186,26 @@ class PendingQueue:
             self.is_shared |= self._last_user not in (None, lane[1])
             self._last_user = lane[1]
         self._lanes[lane] = (count or 0) + 1
-        page = self._pages.get(self._newest)
-        if page is None or len(page.jobs) == _PAGE:
-            page = self._add_page(job)
-        self._append(job, lane, page)
+        segment = self._segments.get(self._newest)
+        if segment is None or len(segment.jobs) == _SEGMENT:
+            segment = self._add_segment(job)
+        self._append(job, lane, segment)
 
     def remove(self, job: Job) -> None:
-        number, position = divmod(self._slots.pop(job.id), _PAGE)
-        page, bit, lane = self._pages[number], 1 << position, (job.urgency, job.attributes.user)
-        page.jobs[position] = None
-        page.waiting ^= bit
-        page.open &= page.waiting
-        if page.aside & bit:
-            page.aside ^= bit
+        number, position = divmod(self._slots.pop(job.id), _SEGMENT)
+        segment, bit, lane = (
+            self._segments[number],
+            1 << position,
+            (job.urgency, job.attributes.user),
+        )
+        segment.jobs[position] = None
+        segment.waiting ^= bit
+        segment.open &= segment.waiting
+        if segment.aside & bit:
+            segment.aside ^= bit
             self._set_aside -= 1
-        if not page.waiting:
-            del self._pages[number]
+        if not segment.waiting:
+            del self._segments[number]
         self._lanes[lane] -= 1
         if not self._lanes[lane]:
             del self._lanes[lane]
@@ -205,20 +213,20 @@ class PendingQueue:
     def first(self) -> Job | None:
         """Return the first open job."""
         if len(self._lanes) == 1:
-            return _oldest(self._pages.values(), next(iter(self._lanes)), _OPEN)
-        job = self._open.first(self._lanes, self._pages.values())
+            return _oldest(self._segments.values(), next(iter(self._lanes)), _OPEN)
+        job = self._open.first(self._lanes, self._segments.values())
         self.effort, self._open.effort = self.effort + self._open.effort, 0
         return job
 
     def first_of_all(self) -> Job | None:
         """Return the first job, whether it is open, parked or set aside."""
         if len(self._lanes) == 1:
-            return _oldest(self._pages.values(), next(iter(self._lanes)), _WAITING)
-        return self._all.first(self._lanes, self._pages.values())
+            return _oldest(self._segments.values(), next(iter(self._lanes)), _WAITING)
+        return self._all.first(self._lanes, self._segments.values())
 
     def first_ahead(self, job: Job, jobs: JobSet) -> Job | None:
         """Return the first of the jobs, which must all wait, if it goes before that one."""
-        usage, masks = self._fairshare.usage, {self._pages[n]: mask for n, mask in jobs.items()}
+        usage, masks = self._fairshare.usage, {self._segments[n]: mask for n, mask in jobs.items()}
         own, best = (-job.urgency, usage(job.attributes.user)), job
         for lane in self._lanes if masks else ():
             if (-lane[0], usage(lane[1])) <= own:
@@ -229,9 +237,9 @@ class PendingQueue:
 
     def set_aside(self, job: Job) -> None:
         """Take an open job out until `unpark_all`."""
-        page, bit = self._place(job)
-        page.open ^= bit
-        page.aside |= bit
+        segment, bit = self._place(job)
+        segment.open ^= bit
+        segment.aside |= bit
         self._set_aside += 1
 
     def knows(self, job: Job) -> bool:
@@ -240,111 +248,121 @@ class PendingQueue:
 
     def substitute(self, job: Job, double: Job) -> None:
         if (slot := self._slots.get(job.id)) is not None:
-            number, position = divmod(slot, _PAGE)
-            if self._pages[number].jobs[position] is job:
-                self._pages[number].jobs[position] = double
+            number, position = divmod(slot, _SEGMENT)
+            if self._segments[number].jobs[position] is job:
+                self._segments[number].jobs[position] = double
 
     def is_open(self, job: Job) -> bool:
-        page, bit = self._place(job)
-        return bool(page.open & bit)
+        segment, bit = self._place(job)
+        return bool(segment.open & bit)
 
     def park(self, jobs: JobSet) -> None:
         for number, mask in jobs.items():
-            if page := self._pages.get(number):
-                page.open ^= page.open & mask
+            if segment := self._segments.get(number):
+                segment.open ^= segment.open & mask
 
     def unpark(self, jobs: JobSet) -> None:
         for number, mask in jobs.items():
-            if page := self._pages.get(number):
-                page.open |= mask & (page.waiting ^ page.aside)
+            if segment := self._segments.get(number):
+                segment.open |= mask & (segment.waiting ^ segment.aside)
         self._open.forget()
 
     def unpark_all(self) -> None:
         """Open every job, including those that are set aside."""
-        for page in self._pages.values():
-            page.open, page.aside = page.waiting, 0
+        for segment in self._segments.values():
+            segment.open, segment.aside = segment.waiting, 0
         self._set_aside = 0
         self._open.forget()
 
     def only(self, job: Job) -> JobSet:
-        number, position = divmod(self._slots[job.id], _PAGE)
+        number, position = divmod(self._slots[job.id], _SEGMENT)
         return {number: 1 << position}
 
     def opened(self) -> JobSet:
-        return {number: page.open for number, page in self._pages.items() if page.open}
+        return {number: segment.open for number, segment in self._segments.items() if segment.open}
 
     def parked(self) -> JobSet:
-        pages = self._pages.items()
-        return {n: mask for n, page in pages if (mask := page.waiting ^ page.open ^ page.aside)}
+        segments = self._segments.items()
+        return {
+            n: mask
+            for n, segment in segments
+            if (mask := segment.waiting ^ segment.open ^ segment.aside)
+        }
 
     def still_waiting(self, jobs: JobSet) -> JobSet:
-        pages = self._pages
-        return {n: m for n, mask in jobs.items() if n in pages and (m := mask & pages[n].waiting)}
+        segments = self._segments
+        return {
+            n: m for n, mask in jobs.items() if n in segments and (m := mask & segments[n].waiting)
+        }
 
     def select(self, query: Query, jobs: JobSet) -> JobSet:
         """Return those of the jobs, which must all wait, that are described and answer a query."""
-        pages = self._pages
-        return {n: found for n, mask in jobs.items() if (found := pages[n].select(query, mask))}
+        segments = self._segments
+        return {n: found for n, mask in jobs.items() if (found := segments[n].select(query, mask))}
 
     def behind(self, job: Job, jobs: JobSet) -> JobSet:
         """Return those of the jobs, which must all wait, that follow that one in its lane."""
-        pages, lane = self._pages, lane_of(job)
-        own = ((n, mask & pages[n].lanes.get(lane, 0)) for n, mask in jobs.items())
+        segments, lane = self._segments, lane_of(job)
+        own = ((n, mask & segments[n].lanes.get(lane, 0)) for n, mask in jobs.items())
         return {
-            n: m if pages[n].least_id > job.id else pages[n].younger(job, m) for n, m in own if m
+            n: m if segments[n].least_id > job.id else segments[n].younger(job, m)
+            for n, m in own
+            if m
         }
 
     def lanes_in(self, jobs: JobSet) -> set[Lane]:
         found: set[Lane] = set()
         for number, mask in jobs.items():
-            lanes = self._pages[number].lanes
+            lanes = self._segments[number].lanes
             self.effort += len(lanes) // 8
             found.update(lane for lane in lanes.keys() - found if lanes[lane] & mask)
         return found
 
     @property
     def is_described(self) -> bool:
-        """Whether no more than one batch of jobs is without rows."""
-        if self._without_rows > _BATCH:
-            self._without_rows = sum(len(p.jobs) - p.described for p in self._pages.values())
-        return self._without_rows <= _BATCH or len(self._slots) <= _BATCH
+        """Whether no more than one batch of jobs is still to be described."""
+        if self._undescribed > _BATCH:
+            self._undescribed = sum(len(p.jobs) - p.described for p in self._segments.values())
+        return self._undescribed <= _BATCH or len(self._slots) <= _BATCH
 
-    def has_row(self, job: Job) -> bool:
-        number, position = divmod(self._slots[job.id], _PAGE)
-        return position < self._pages[number].described
+    def has_traits(self, job: Job) -> bool:
+        number, position = divmod(self._slots[job.id], _SEGMENT)
+        return position < self._segments[number].described
 
-    def describe(self, row_of: Callable[[Job], Row], near: Job | None = None) -> int:
-        """Add a batch of rows, on that job's page if one is given. Return how many were added."""
-        pages = [self._place(near)[0]] if near else self._pages.values()
-        page = next((page for page in pages if page.described < len(page.jobs)), None)
-        return page.describe(_BATCH, row_of) if page else 0
+    def describe(self, traits_of: Callable[[Job], Traits], near: Job | None = None) -> int:
+        """Describe a batch of jobs, in that job's segment if one is given. Return how many."""
+        segments = [self._place(near)[0]] if near else self._segments.values()
+        segment = next(
+            (segment for segment in segments if segment.described < len(segment.jobs)), None
+        )
+        return segment.describe(_BATCH, traits_of) if segment else 0
 
-    def forget_rows(self) -> None:
-        for page in self._pages.values():
-            page.forget_rows()
-            self._without_rows += len(page.jobs)
+    def forget_traits(self) -> None:
+        for segment in self._segments.values():
+            segment.forget_traits()
+            self._undescribed += len(segment.jobs)
 
-    def _place(self, job: Job) -> tuple[Page, int]:
-        number, position = divmod(self._slots[job.id], _PAGE)
-        return self._pages[number], 1 << position
+    def _place(self, job: Job) -> tuple[Segment, int]:
+        number, position = divmod(self._slots[job.id], _SEGMENT)
+        return self._segments[number], 1 << position
 
-    def _append(self, job: Job, lane: Lane, page: Page) -> None:
-        self._slots[job.id] = self._newest * _PAGE + len(page.jobs)
-        self._without_rows += 1
-        page.append(job, lane)
+    def _append(self, job: Job, lane: Lane, segment: Segment) -> None:
+        self._slots[job.id] = self._newest * _SEGMENT + len(segment.jobs)
+        self._undescribed += 1
+        segment.append(job, lane)
         self._open.offer(job, lane)
         self._all.offer(job, lane)
 
-    def _add_page(self, first: Job) -> Page:
-        """Begin a page. If there are too many, move the jobs of the emptiest to it, all open."""
-        pages, moving = self._pages, []
-        if len(pages) > 2 * len(self._slots) // _PAGE + _SPARE_PAGES:
-            free = (number for number, page in pages.items() if not page.aside)
-            number = min(free, key=lambda each: pages[each].waiting.bit_count(), default=None)
-            if number is not None and pages[number].waiting.bit_count() < _PAGE:
-                moving = [job for job in pages.pop(number).jobs if job]
+    def _add_segment(self, first: Job) -> Segment:
+        """Begin a segment. If there are too many, move the jobs of the emptiest to it, all open."""
+        segments, moving = self._segments, []
+        if len(segments) > 2 * len(self._slots) // _SEGMENT + _SPARE_SEGMENTS:
+            free = (number for number, segment in segments.items() if not segment.aside)
+            number = min(free, key=lambda each: segments[each].waiting.bit_count(), default=None)
+            if number is not None and segments[number].waiting.bit_count() < _SEGMENT:
+                moving = [job for job in segments.pop(number).jobs if job]
         self._newest += 1
-        page = pages[self._newest] = Page((moving[0] if moving else first).id)
+        segment = segments[self._newest] = Segment((moving[0] if moving else first).id)
         for job in moving:
-            self._append(job, lane_of(job), page)
-        return page
+            self._append(job, lane_of(job), segment)
+        return segment

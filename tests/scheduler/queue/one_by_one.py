@@ -24,8 +24,8 @@ class OneByOne(Parking):
         self._pass_over(job)
 
     def for_equals(self, job):
-        for page in self._pending._pages.values():
-            for other in page.jobs:
+        for segment in self._pending._segments.values():
+            for other in segment.jobs:
                 if other and other.request == job.request and self._pending.is_open(other):
                     self._pass_over(other)
 

@@ -32,16 +32,16 @@ def starts_of(seed, *, is_naive):
 
 
 @pytest.fixture
-def small_pages(monkeypatch):
-    monkeypatch.setattr(pending, "_PAGE", 16)
+def small_segments(monkeypatch):
+    monkeypatch.setattr(pending, "_SEGMENT", 16)
     monkeypatch.setattr(pending, "_BATCH", 4)
-    monkeypatch.setattr(pending, "_SPARE_PAGES", 0)
+    monkeypatch.setattr(pending, "_SPARE_SEGMENTS", 0)
     # Else the oracle's greater work would decide whether reservations are made again.
     monkeypatch.setattr(backfill, "_MOST_REDONE", inf)
     monkeypatch.setattr(backfill.BackfillScheduler.schedule, "__defaults__", (10**9,))
 
 
-@pytest.mark.usefixtures("small_pages")
+@pytest.mark.usefixtures("small_segments")
 @pytest.mark.parametrize(
     "seed", [0, 1, 3, 4, 5, 41, *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 30))]
 )

@@ -7,19 +7,19 @@ import pytest
 from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, plain_job
 from skerry.scheduler.queue import pending
 from skerry.scheduler.queue.fairshare import FairShare
-from skerry.scheduler.queue.page import Query, Row
+from skerry.scheduler.queue.segment import Query, Traits
 from tests.scheduler.match.build import request
 
 ONE = request("slot>core")
 
 
-def row_of(job):
-    return Row({"size": job.duration} if job.duration else {}, [job.id % 3])
+def traits_of(job):
+    return Traits({"size": job.duration} if job.duration else {}, [job.id % 3])
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_queue_offers_the_first_job_that_is_not_parked(seed, monkeypatch):
-    monkeypatch.setattr(pending, "_PAGE", 8)
+    monkeypatch.setattr(pending, "_SEGMENT", 8)
     monkeypatch.setattr(pending, "_BATCH", 3)
     rng, fairshare = random.Random(seed), FairShare(100 * (seed % 2))
     queue, ids = pending.PendingQueue(fairshare), rng.sample(range(1, 10**6), 400)
@@ -41,7 +41,7 @@ def test_the_queue_offers_the_first_job_that_is_not_parked(seed, monkeypatch):
             attributes = PLAIN_ATTRIBUTES._replace(user=rng.choice(users))
             size, urgency = rng.choice([0, rng.randrange(2**40)]), rng.choice([8, 16, 16])
             waiting.append(plain_job(ids.pop(), ONE, size, 0, urgency, attributes))
-            monkeypatch.setattr(pending, "_SPARE_PAGES", 100 if closed - aside else -100)
+            monkeypatch.setattr(pending, "_SPARE_SEGMENTS", 100 if closed - aside else -100)
             queue.add(waiting[-1])
         elif chance < 0.65:
             queue.remove(waiting.pop(rng.randrange(len(waiting))))
@@ -53,12 +53,12 @@ def test_the_queue_offers_the_first_job_that_is_not_parked(seed, monkeypatch):
             closed.add(first)
             aside.add(first)
         elif chance < 0.92:
-            queue.describe(row_of, rng.choice([None, first]))
+            queue.describe(traits_of, rng.choice([None, first]))
             least, most = sorted(rng.choice(waiting).duration for _ in range(2))
             query = Query({"size": least}, [mark := rng.randrange(3)], {"size": most})
             queue.park(queue.select(query, queue.opened()))
             answering = (job for job in waiting if least <= job.duration <= most)
-            closed |= {job for job in answering if job.id % 3 == mark and queue.has_row(job)}
+            closed |= {job for job in answering if job.id % 3 == mark and queue.has_traits(job)}
         else:
             queue.unpark_all()
             closed, aside = set(), set()

@@ -1,8 +1,8 @@
-"""A few thousand waiting jobs, as the bits of integers.
+"""A bitmap index of a few thousand waiting jobs: one segment of the queue.
 
-Each job has a position, which is never used again, and a set of jobs is a mask. What the jobs ask
-for is held digit by digit, so that finding all that ask for at least so much takes one operation
-on masks for each binary digit, however many they are.
+Each job has a position, which is never used again, and a set of jobs is a mask. A job is
+*described* once its traits are in the index. Each amount is a bit-sliced `Column`, so that finding
+all that ask for at least so much takes one operation on masks for each binary digit.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from skerry.scheduler.model.job import Job
 Lane = tuple[int, str]  # an urgency and a user: such jobs take their turns by age
 
 
-class Row(NamedTuple):
+class Traits(NamedTuple):
     """What a job can be found by. An amount that is left out is 0."""
 
     amounts: Mapping[Hashable, int]
@@ -33,11 +33,11 @@ class Query(NamedTuple):
     most: Mapping[Hashable, int] = MappingProxyType({})
 
 
-def _transposed(rows: Sequence[Row]) -> tuple[dict[Hashable, list[int]], dict[Hashable, int]]:
+def _transposed(batch: Sequence[Traits]) -> tuple[dict[Hashable, list[int]], dict[Hashable, int]]:
     """Return each amount by position, and the positions that have each mark."""
-    numbers: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(rows))
+    numbers: defaultdict[Hashable, list[int]] = defaultdict(lambda: [0] * len(batch))
     marked: defaultdict[Hashable, int] = defaultdict(int)
-    for position, (amounts, marks) in enumerate(rows):
+    for position, (amounts, marks) in enumerate(batch):
         for name, amount in amounts.items():
             numbers[name][position] = amount
         for mark in marks:
@@ -45,8 +45,8 @@ def _transposed(rows: Sequence[Row]) -> tuple[dict[Hashable, list[int]], dict[Ha
     return numbers, marked
 
 
-class Page:
-    """Jobs in the order of their arrival. Their rows are added later, and in batches."""
+class Segment:
+    """Jobs in the order of their arrival. Their traits are added later, and in batches."""
 
     def __init__(self, first_id: int) -> None:
         self.jobs: list[Job | None] = []
@@ -55,14 +55,14 @@ class Page:
         self.aside = 0
         self.lanes: dict[Lane, int] = {}
         self.least_id = self._last_id = first_id
-        self.described = 0  # how many positions have their rows
+        self.described = 0  # how many positions have their traits
         self._columns: dict[Hashable, Column] = {}
         self._marks: dict[Hashable, int] = {}
         self._ids = ZERO  # as far as it has been needed
         self._ids_known = 0
         self._by_age: list[tuple[int, int]] = []  # if it is not sorted: a heap of ids and positions
 
-    def copy(self) -> "Page":
+    def copy(self) -> "Segment":
         twin = copy(self)
         twin.jobs, twin.lanes = self.jobs.copy(), self.lanes.copy()
         twin._columns, twin._marks = self._columns.copy(), self._marks.copy()
@@ -84,19 +84,19 @@ class Page:
             self.least_id = self._by_age[0][0]
         self._last_id = job.id
 
-    def describe(self, most: int, row_of: Callable[[Job], Row]) -> int:
-        """Add the rows of the next jobs, and return how many there were."""
+    def describe(self, most: int, traits_of: Callable[[Job], Traits]) -> int:
+        """Add the traits of the next jobs, and return how many there were."""
         rest = self.waiting >> self.described
         offset = self.described + (rest & -rest).bit_length() - 1 if rest else len(self.jobs)
         jobs = self.jobs[offset : offset + most]
-        rows: list[Row] = []
-        for job in jobs:  # The first waits, and the row of one that has left may be any.
-            rows.append(row_of(job) if job else rows[-1])
-        if rows and rows.count(rows[0]) == len(rows):
-            numbers = {name: [amount] * len(rows) for name, amount in rows[0].amounts.items()}
-            marked = dict.fromkeys(rows[0].marks, (1 << len(rows)) - 1)
+        batch: list[Traits] = []
+        for job in jobs:  # The first waits, and the traits of one that has left may be any.
+            batch.append(traits_of(job) if job else batch[-1])
+        if batch and batch.count(batch[0]) == len(batch):
+            numbers = {name: [amount] * len(batch) for name, amount in batch[0].amounts.items()}
+            marked = dict.fromkeys(batch[0].marks, (1 << len(batch)) - 1)
         else:
-            numbers, marked = _transposed(rows)
+            numbers, marked = _transposed(batch)
         for name, column in numbers.items():
             self._columns[name] = self._columns.get(name, ZERO).extended(offset, column)
         for mark, positions in marked.items():
@@ -104,11 +104,11 @@ class Page:
         self.described = offset + len(jobs)
         return len(jobs)
 
-    def forget_rows(self) -> None:
+    def forget_traits(self) -> None:
         self.described, self._columns, self._marks = 0, {}, {}
 
     def select(self, query: Query, among: int) -> int:
-        """Return those of the positions that have rows, and answer the query."""
+        """Return those of the positions that have traits, and answer the query."""
         if self.described < len(self.jobs):
             among &= (1 << self.described) - 1
         for mark in query.marks:

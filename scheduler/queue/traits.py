@@ -7,8 +7,8 @@ from struct import Struct
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.footprint import ANYWHERE, Footprint, Footprints, Reading
 from skerry.scheduler.model.job import Job, JobAttributes
-from skerry.scheduler.queue.page import Query, Row
 from skerry.scheduler.queue.quotas import Quotas, Scope
+from skerry.scheduler.queue.segment import Query, Traits
 from skerry.scheduler.queue.size import GRAIN, ROUNDING, Sizes
 
 PREEMPTIBLE = Query(marks=["preemptible"])
@@ -17,30 +17,30 @@ _FLOAT, _INTEGER = Struct("d"), Struct("Q")
 _REQUESTS_KEPT = 256  # A sweep takes turns among a few.
 
 
-class Rows:
+class Describer:
     """Describes jobs, for one cluster."""
 
     def __init__(self, footprints: Footprints, quotas: Quotas, sizes: Sizes) -> None:
         self._footprints, self._quotas, self._sizes = footprints, quotas, sizes
         # By the request's id, since hashing it is slow.
-        self._last: dict[int, tuple[Request, JobAttributes, float, Row]] = {}
+        self._last: dict[int, tuple[Request, JobAttributes, float, Traits]] = {}
 
-    def of(self, job: Job) -> Row:
+    def of(self, job: Job) -> Traits:
         if job.setback:
             return self._new(job)
         own = job.attributes
         if last := self._last.get(id(job.request)):
-            _, other, duration, row = last
+            _, other, duration, traits = last
             if other is own or (other.user == own.user and other[2:] == own[2:]):  # but for names
                 if job.duration == duration:
-                    return row
-                return Row({**row.amounts, "span": _in_order(job.span or inf)}, row.marks)
+                    return traits
+                return Traits({**traits.amounts, "span": _in_order(job.span or inf)}, traits.marks)
         if len(self._last) == _REQUESTS_KEPT:
             self._last.clear()
-        self._last[id(job.request)] = job.request, own, job.duration, (row := self._new(job))
-        return row
+        self._last[id(job.request)] = job.request, own, job.duration, (traits := self._new(job))
+        return traits
 
-    def _new(self, job: Job) -> Row:
+    def _new(self, job: Job) -> Traits:
         form, sizes, footprint = reading = self._footprints.read(job.request)
         amounts: dict[Hashable, int] = {"form": form.number, "span": _in_order(job.span or inf)}
         amounts.update(footprint.amounts.items())
@@ -54,7 +54,7 @@ class Rows:
             marks += PREEMPTIBLE.marks
         if avoids := _avoids(job):
             marks.append(avoids)
-        return Row(amounts, marks)
+        return Traits(amounts, marks)
 
 
 def covering(lack: Footprint) -> Query:
