@@ -23,7 +23,7 @@ _SAVE_SECONDS = 600.0  # the most of an idle daemon's time that a power cut take
 class Retention:
     """Deletes the jobs that ended over `seconds` ago, and all but the last `jobs` to end.
 
-    None goes while the daemon `is_behind`: after a restart, its dependants would take it as met.
+    None goes while the daemon `is_behind`: after a restart, its dependants would need its result.
     """
 
     def __init__(

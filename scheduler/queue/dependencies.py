@@ -63,7 +63,6 @@ class Dependencies:
             if dependency not in self._waiting:
                 heapq.heappush(self._alarms, dependency.value)
         elif (target := self._active.get(int(dependency.value))) is None:
-            # One that the store has deleted was met, or this job would have ended with it.
             return _judged([job], dependency, outcomes.get(int(dependency.value)))
         elif dependency.scheme == "afterstart" and target.has_started:
             return Verdict([job], dependency)
@@ -138,29 +137,36 @@ def outcome_of(job: Job) -> Outcome:
 
 
 def _judged(jobs: list[Job], dependency: Dependency, outcome: Outcome | None) -> Verdict:
-    if outcome is None:
+    """Judge a dependency on a job that has ended. With no outcome, that has been deleted."""
+    scheme = dependency.scheme
+    if scheme == "afterany":
         return Verdict(jobs, dependency)
-    scheme, reason = dependency.scheme, outcome.reason
+    if outcome is None:  # Retention can come between a large submission's check and its commit.
+        return _failed(jobs, dependency, "has been deleted, with its result")
     if outcome.leaves_open(scheme):
         return Verdict(jobs, dependency, holds=True)
+    reason = outcome.reason
     is_met = {
         "afterok": outcome.result is Result.COMPLETED,
         "afternotok": outcome.result is not Result.COMPLETED,
-        "afterany": True,
         "afterstart": outcome.has_started,
         "afterexcept": reason is not None and reason["code"] not in _NO_EXCEPTION,
     }[scheme]
     if is_met:
         return Verdict(jobs, dependency)
-    target = jobid.encode(int(dependency.value))
-    origin = reason["origin"] if reason and reason["code"] == "dependency" else target
+    if reason and reason["code"] == "dependency":
+        origin = reason["origin"]
+        return _failed(jobs, dependency, f"never ran, because of {origin}", origin)
     ending = ENDINGS[outcome.result]
-    if origin != target:
-        ending = f"never ran, because of {origin}"
-    elif scheme == "afterstart":
+    if scheme == "afterstart":
         ending += " before it started"
     elif scheme == "afterexcept":
         ending += " without an exception"
+    return _failed(jobs, dependency, ending)
+
+
+def _failed(jobs: list[Job], dependency: Dependency, ending: str, origin: str = "") -> Verdict:
+    scheme, target = dependency.scheme, jobid.encode(int(dependency.value))
     note = f"it depends on {target} ({scheme}), which {ending}"
     failure: Reason = {"code": "dependency", "message": note, "scheme": scheme, "job": target}
-    return Verdict(jobs, dependency, failure | {"origin": origin})
+    return Verdict(jobs, dependency, failure | {"origin": origin or target})

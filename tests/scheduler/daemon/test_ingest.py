@@ -9,6 +9,7 @@ from skerry.scheduler.daemon import ingest
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.events import JobCanceled
 from skerry.scheduler.model.submission import Idempotency, InstanceGoneError, QueueFullError
+from skerry.scheduler.store import ended
 from skerry.scheduler.store.search import JobQuery
 from tests.scheduler.daemon.rig import USER
 
@@ -172,3 +173,21 @@ def test_submissions_that_come_at_once_share_commits_only_up_to_a_bound(in_proce
     assert sorted(ids) == list(rig.core.active)
     assert all(b - a in (0, 1, 5, 6, 20, 21, 25, 26) for a, b in pairwise([0, *sizes]))
     assert sizes[-1] == rows(rig)["jobs"] == 56
+
+
+@pytest.mark.parametrize(("scheme", "state"), [("afterok", "FAILED"), ("afterany", "RUN")])
+def test_a_failed_job_that_is_deleted_meanwhile_is_not_taken_to_have_completed(
+    in_process, scheme, state
+):
+    rig = in_process()
+    rig.nodes.end(failed := rig.submit(), exit_code=1)
+    others = [{"name": f"n{n}"} for n in range(COUNT)]
+    last = {"dependencies": [f"{scheme}:{failed}"]}
+
+    async def delete():
+        database = rig.store.database
+        list(ended.remove(database, ended.after(database, 0).jobs))
+
+    ids, _ = half_staged(rig, rig.submission(*others, last), delete)
+
+    assert rig.states(ids[-1]) == [state]
