@@ -1,5 +1,6 @@
 """Ended jobs in the order of their ends, and their removal."""
 
+import sqlite3
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,6 @@ import orjson
 from skerry.scheduler.store import steps
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import era_of
-from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.rows import IS_ACTIVE, Span, as_json
 
 # Of one transaction. Each takes about 10 ms at worst.
@@ -109,30 +109,27 @@ def remove(database: Database, jobs: Sequence[EndedJob]) -> Iterator[None]:
 
 
 def _delete_jobs(database: Database, jobs: Sequence[EndedJob], ids: str) -> None:
-    execute, submissions = database.execute, as_json(list({job.submission for job in jobs}))
-    # An owner may go in this very transaction.
-    sql = f"SELECT DISTINCT parent FROM submissions WHERE id {_AMONG}"
-    owners = {id: Reader(database).owners_from(id) for (id,) in execute(sql, (submissions,))}
-    execute(_DELETE_OWN_GRANTS, (ids,))
-    for table, key in ("jobs", "id"), ("attempts", "job"), ("idempotency", "first_job"):
-        execute(f"DELETE FROM {table} WHERE {key} {_AMONG}", (ids,))
+    def delete(keys: str, **columns: str) -> None:
+        for table, column in columns.items():
+            database.execute(f"DELETE FROM {table} WHERE {column} {_AMONG}", (keys,))
 
-    sql = f"SELECT id FROM templates AS own WHERE id {_AMONG} AND {_HAS_NO_JOB}"
-    unused = as_json([id for (id,) in execute(sql, (as_json([job.jobspec_id for job in jobs]),))])
-    for table, key in ("templates", "id"), ("jobspecs", "id"), ("dependencies", "jobspec"):
-        execute(f"DELETE FROM {table} WHERE {key} {_AMONG}", (unused,))
+    def unused(table: str, keys: set[int]) -> list[sqlite3.Row]:
+        sql = f"SELECT * FROM {table} AS own WHERE id {_AMONG} AND {_HAS_NO_JOB}"
+        return database.execute(sql, (as_json(keys),)).fetchall()
 
-    sql = (
-        f"SELECT id, last, parent, tags FROM submissions AS own WHERE id {_AMONG} AND {_HAS_NO_JOB}"
-    )
-    gone = execute(sql, (submissions,)).fetchall()
-    many = database.executemany
-    many("DELETE FROM submissions WHERE id = ?", [row[:1] for row in gone])
-    many("DELETE FROM members WHERE id BETWEEN ? AND ?", [row[:2] for row in gone])
-    nesting = [(owner, id) for id, _, parent, _ in gone for owner in owners[parent]]
-    many("DELETE FROM nesting WHERE owner = ? AND submission = ?", nesting)
-    tags = [(tag, id) for id, *_, listed in gone for tag in orjson.loads(listed or "[]")]
-    many("DELETE FROM tags WHERE tag = ? AND submission = ?", tags)
+    database.execute(_DELETE_OWN_GRANTS, (ids,))
+    delete(ids, jobs="id", attempts="job", idempotency="first_job")
+
+    gone = unused("templates", {job.jobspec_id for job in jobs})
+    keys = as_json([row["id"] for row in gone])
+    delete(keys, templates="id", jobspecs="id", dependencies="jobspec")
+
+    gone = unused("submissions", {job.submission for job in jobs})
+    delete(as_json([row["id"] for row in gone]), submissions="id", nesting="submission")
+    spans = [(row["id"], row["last"]) for row in gone]
+    database.executemany("DELETE FROM members WHERE id BETWEEN ? AND ?", spans)
+    tags = [(tag, row["id"]) for row in gone for tag in orjson.loads(row["tags"] or "[]")]
+    database.executemany("DELETE FROM tags WHERE tag = ? AND submission = ?", tags)
 
 
 def _delete_grants(database: Database, eras: list[Span]) -> list[Span]:

@@ -200,14 +200,6 @@ class Reader:
     def parent_of(self, job: int) -> int:
         return self._shared("parent", job) or 0
 
-    def owners_from(self, owner: int) -> list[int]:
-        """Return this owner of an instance and those around it, from the inside out."""
-        owners = []
-        while owner:
-            owners.append(owner)
-            owner = self.parent_of(owner)
-        return owners
-
     def token_of(self, job: int) -> int | None:
         return self._shared("token", job)
 

@@ -126,7 +126,7 @@ def ended_since(
         rows = heapq.merge(last, earlier, key=lambda row: -row["t_end"])
         for row in islice(rows, most):
             job, name, user, parent, cores, gpus, node, placement, start, result, end = row
-            if start is not None and parent == instance:
+            if cores is not None and parent == instance:  # Some have ended without a grant.
                 wide = (each["node"] for each in decode_placement(placement, None, 0))
                 about = job, name, user, result, (node,) if named and node else tuple(wide)
                 bars.append(Bar(*about, start, end, cores, gpus, end - start))

@@ -15,7 +15,7 @@ from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.store import codec, steps
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import NO_PLACE, Attempt, GrantTable, Place, Placed
-from skerry.scheduler.store.reader import STAGED, Reader
+from skerry.scheduler.store.reader import STAGED
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_json, as_spans
 
 _Change = tuple[JobSnapshot, Memo, Place]
@@ -31,6 +31,10 @@ _ADD_RUNS = f"""
     INSERT INTO {_RUN} SELECT id, last - id, id,
     CASE WHEN json_extract(CAST(terms AS TEXT), '$.depends') THEN 'DEPEND' ELSE 'SCHED' END, ?
     FROM templates WHERE id BETWEEN ? AND ?
+"""
+_ADD_NESTING = """
+    INSERT INTO nesting SELECT ?1, ?2 UNION ALL SELECT owner, ?2 FROM nesting
+    WHERE submission = (SELECT max(id) FROM submissions WHERE id <= ?1)
 """
 _RUNS_WITH = f"""
     SELECT jobs.id, jobs.id + more, jobspec, state, t_submit, {FIRST}, {LAST} FROM {IN_SPANS}
@@ -65,8 +69,7 @@ class Writer:
     """Changes the store. Each method must be called inside `Database.transact`."""
 
     def __init__(self, connection: Database) -> None:
-        self._db = connection
-        self._reader, self._grants = Reader(connection), GrantTable(connection)
+        self._db, self._grants = connection, GrantTable(connection)
 
     def set_setting(self, name: str, value: object) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
@@ -139,8 +142,7 @@ class Writer:
         if submission.tags:
             many("INSERT INTO tags VALUES (?, ?)", [(tag, first) for tag in submission.tags])
         if submission.parent:
-            owners = self._reader.owners_from(submission.parent)
-            many("INSERT INTO nesting VALUES (?, ?)", [(owner, first) for owner in owners])
+            self._db.execute(_ADD_NESTING, (submission.parent, first))
         if numbers := submission.copies:
             members = (
                 (first + at, msgspec.json.encode(list(numbers[at : at + _MEMBERS_A_ROW])))

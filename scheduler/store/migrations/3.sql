@@ -35,6 +35,7 @@ CREATE TABLE tags (tag TEXT, submission INTEGER, PRIMARY KEY (tag, submission)) 
 CREATE TABLE nesting (
     owner INTEGER, submission INTEGER, PRIMARY KEY (owner, submission)
 ) WITHOUT ROWID;
+CREATE INDEX nesting_by_submission ON nesting (submission); -- An owner may be deleted first.
 
 -- What sets an array's jobs apart, for a stretch of them from job `id` on. `numbers` is a list with
 -- an item for each. `parameters` is for a table of values: an object that has such a list a column.

@@ -1,6 +1,7 @@
 """Which ended jobs are deleted, and when, on virtual time."""
 
 from skerry.scheduler.node.launch.output import kept_path
+from skerry.scheduler.store.search import JobQuery
 
 HOUR, YEAR = 3600, 365 * 86400
 
@@ -91,3 +92,35 @@ def test_a_sweep_that_fails_is_logged_and_tried_again(in_process, caplog):
     rig.mend_disk()
     rig.time.advance(5)
     assert not rig.stored(job)
+
+
+def test_an_owner_that_goes_before_its_jobs_leaves_the_tree_around_it_whole(in_process):
+    rig = in_process(keep_jobs=1)
+
+    def submit_in(owner, **jobspec):
+        return rig.run(rig.daemon.submit(rig.submission(jobspec, parent=owner)))[0]
+
+    outer = rig.submit(cores=4, nested=True)
+    inner = submit_in(outer, cores=2, nested=True)
+    held = submit_in(inner, dependencies=["begin-time:4e9"])
+    rig.nodes.end(inner)  # One commit ends both, and the owner's step is its first.
+    rig.time.advance(11)
+    assert kept(rig, [inner, held]) == [held]
+
+    last = run_one(rig)
+    rig.time.advance(11)
+
+    assert kept(rig, [held, last]) == [last]
+    assert rig.store.reader.jobs(JobQuery(9, parent=outer, tree=True)) == []
+    assert not rig.store.database.execute("SELECT * FROM nesting").fetchall()
+
+
+def test_a_dependency_stays_met_after_its_job_is_deleted_and_the_daemon_restarts(in_process):
+    rig = in_process(keep_for=10)
+    first, second = run_one(rig), rig.submit()
+    job = rig.submit(dependencies=[f"afterok:{first}", f"afterok:{second}"])
+    rig.time.advance(20)
+    rig.restart()
+    rig.nodes.end(second)
+
+    assert not rig.stored(first) and rig.states(job) == ["RUN"]
