@@ -193,6 +193,7 @@ def _make_core(options: Options, cluster: Cluster, joined: NodeRegistry, clock: 
         length=(options.ends_at or inf) - clock.wall(),
         carries_over=options.carries_over,
         is_private=options.is_private,
+        runs_tasks=options.exec != "none",
     )
 
 

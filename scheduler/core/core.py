@@ -48,6 +48,7 @@ class Core:
     `ends_at` is when the top instance's time is up, and `length` how long it had in all.
     If its queue `carries_over`, the jobs that run then are queued again, and none starts that
     would need longer. If it `is_private`, a script answers for its jobs, as in a nested one.
+    Unless it `runs_tasks`, no node has a start to report, so a job starts as it is allocated.
     """
 
     def __init__(
@@ -58,9 +59,10 @@ class Core:
         length: float = inf,
         carries_over: bool = False,
         is_private: bool = False,
+        runs_tasks: bool = True,
     ) -> None:
         self.scheduler = scheduler
-        self.carries_over = carries_over
+        self.carries_over, self._runs_tasks = carries_over, runs_tasks
         self.table = JobTable(scheduler, ends_at or inf, length)
         self.active = self.table.active
         self.outbox = Outbox(self.table)
@@ -226,6 +228,8 @@ class Core:
         deadline, instances = table.end_of(owner), len(table.nested)
         for job, allocation in instance.scheduler.schedule(now):
             self._transitions.allocate(job, allocation, deadline, now)
+            if not self._runs_tasks:
+                self._transitions.start(job, now)
             if not self.run_ahead.note_start(job, now):
                 return
             if len(table.nested) - instances >= _OPENED_A_PASS and not job.attributes.together:

@@ -66,6 +66,9 @@ class Launcher:
 
     def launch(self, start: Start) -> None:
         job = start.job
+        if runner := self._router.null_runner:
+            runner.hold(events.open_parts(job), _limit_of(job))
+            return
         if len(job.open_ranks) > 1:
             self._barriers.expect(events.open_parts(job))
         launch = self._launch_of(start)
@@ -166,9 +169,7 @@ class Launcher:
     def _launch_of(self, start: Start) -> Launch:
         job, allocation, nodes = start.job, start.allocation, start.cluster.nodes
         jobspec = self._jobspecs.get(job.jobspec_id)
-        # One without a limit of its own is stopped by the core, when its instance ends.
-        left = max(job.deadline - (job.t_run or 0), _LEAST_SECONDS)
-        if (seconds := min(job.duration, left)) != jobspec.duration:
+        if (seconds := _limit_of(job)) != jobspec.duration:
             jobspec = jobspec._replace(duration=seconds)
         # An earlier attempt's last words must not be lost, nor other jobs'.
         appends = STREAMS if job.has_run else [file.stream for file in job.attributes.shared_files]
@@ -206,3 +207,8 @@ class Launcher:
             ):
                 warnings.append(Notice(number, due, is_own))
         return warnings
+
+
+def _limit_of(job: JobSnapshot) -> float:
+    """Return for how long the job may run. With 0, the core stops it when its instance ends."""
+    return min(job.duration, max(job.deadline - (job.t_run or 0), _LEAST_SECONDS))

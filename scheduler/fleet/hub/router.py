@@ -36,6 +36,7 @@ from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Li
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import layout, output
 from skerry.scheduler.node.launch.layout import hostfile_path, split
+from skerry.scheduler.node.runner import NullRunner
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
 
@@ -66,6 +67,7 @@ class Router:
         self._runtime, self._registry, self._jobs = runtime, registry, jobs
         self._max_output, self.clock = max_output, clock
         self._runs_tasks = runtime.role.runs_tasks
+        self.null_runner = runtime.runner if isinstance(runtime.runner, NullRunner) else None
         # Where no task is run, no agent is needed to hold a grant.
         self._remote: Mapping[int, nodes.RemoteNode] = registry.by_rank if self._runs_tasks else {}
         self._staged: dict[PartKey, asyncio.Task[None]] = {}  # that no node has been told to start
@@ -88,7 +90,7 @@ class Router:
 
     def launch(self, launch: Launch, prepare: Prepare | None = None) -> None:
         """Start the job's parts. `prepare` is awaited first, and returns the launch anew."""
-        needs_files = self._runs_tasks and (hostfile_path(launch) or output.shares_files(launch))
+        needs_files = hostfile_path(launch) or output.shares_files(launch)
         if prepare or needs_files or len(launch.hosts) > _PARTS_AT_ONCE:
             staging = self._loop.create_task(self._stage(launch, prepare))
             self._staged |= dict.fromkeys(launch.keys, staging)
@@ -257,7 +259,7 @@ class Router:
         launch = await prepare() if prepare else launch
         try:
             launches = self._split(launch, await self._read_hostfile(launch))
-            if self._runs_tasks and output.shares_files(launch):
+            if output.shares_files(launch):
                 await self._empty_shared_files(launches, launch.uid)
                 launches = [replace(each, appends=output.STREAMS) for each in launches]
         except SkerryError as error:
