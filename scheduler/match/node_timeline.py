@@ -311,7 +311,8 @@ class NodeTimeline:
 
     def left_until(self, end: float) -> FreeResources:
         """Return what stays free from now until just before the end."""
-        if not self.is_counted or (self._has_claim and end == inf):
+        # Counts do not tell which of the GPUs that are shared now a booking will need whole.
+        if not self.is_counted or (self._has_claim and end == inf) or self.avail.shared:
             return self.exact.throughout(NOW, end)
         avail = self.avail
         _, cores, gpus, memory, vacancy = first = self.counts[0]

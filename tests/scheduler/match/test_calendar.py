@@ -73,6 +73,17 @@ def test_a_waiting_gpu_job_idles_no_core(duration):
     assert queue.reservation.start == duration
 
 
+@pytest.mark.parametrize("duration", [100, inf])
+@pytest.mark.usefixtures("any_width")
+def test_no_long_share_joins_a_shared_gpu_that_is_reserved_whole(duration):
+    queue, share = Queue(machine(8, 1)), "slot>(core,gpu-memory[10])"
+    queue.submit("holder", share, duration)
+    queue.submit("whole", "slot>(core,gpu)", 10)
+    queue.submit("long", share, 5 * duration)
+    queue.submit("short", share, 50)
+    assert set(queue.running) == {"holder", "short"}
+
+
 @pytest.mark.usefixtures("any_width")
 def test_a_reservation_leaves_idle_nodes_open_if_busy_ones_will_do():
     queue = Queue(copies(machine(), 4))

@@ -13,14 +13,20 @@ from skerry.scheduler.queue import backfill
 from skerry.scheduler.queue import state as queue_state
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.history import for_each_seed
-from tests.scheduler.match.build import Scene, copies, machine, request
+from tests.scheduler.match.build import GB, Scene, copies, machine, request
 
-SMALL = ["slot>core", "slot>core[3]", "slot>(core,gpu)", "slot>(core[2],memory[5])", "slot>node"]
+SMALL = [
+    *("slot>core", "slot>core[3]", "slot>(core,gpu)", "slot>(core[2],memory[5])", "slot>node"),
+    "slot>(core,gpu-memory[15])",
+]
 WIDE = [
     *("node[12]>slot>core[4]", "node[20]>slot>(core,gpu)", "node[5]>slot>(core,memory[12])"),
     *("slot[8]>node", "slot[30]>core[2]", "slot[24-40]>(core,memory[3])", "node[2]>slot>core[5]"),
 ]
-PARTICULAR = ["node[9]>socket>slot>core[2]", "node>slot:a>core[6],node[3]>slot:b>(core,gpu)"]
+PARTICULAR = [
+    *("node[9]>socket>slot>core[2]", "node>slot:a>core[6],node[3]>slot:b>(core,gpu)"),
+    "node[16]>slot>(core,gpu-memory[20])",
+]
 
 
 class Story:
@@ -86,10 +92,17 @@ class Story:
             self.calendar.remove(job)
         if (chance := rng.random()) < 0.1:
             state.set_available(rng.randrange(24), rng.random() < 0.5)
-        elif chance < 0.2:
-            state.withdraw(rng.randrange(24), cores=1)
-        elif chance < 0.35:
+        elif chance < 0.25:
+            change = rng.choice([state.withdraw, state.withdraw, state.restore])
+            change(rng.randrange(6), **{rng.choice(["cores", "gpus"]): 1})
+        elif chance < 0.3:
+            state.withdraw_memory(rng.randrange(6), rng.choice([0, 4 * GB]))
+        elif chance < 0.45:
             self.waiting = [*self.waiting[1:], self.wish(self.kinds)]
+        elif chance < 0.6:
+            job, end = rng.choice(list(self.running)), self.now + rng.choice(self.durations)
+            self.running[job] = self.running[job][0], end
+            self.calendar.set_end(job, end)
         self.calendar.clear()
 
 

@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from copy import copy
+from functools import cache, partial
 from math import inf
 
 import pytest
@@ -13,7 +14,6 @@ from skerry.scheduler.match import planner, topology
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
-from skerry.scheduler.match.state import State
 from tests.scheduler.match import build
 from tests.scheduler.match.build import Scene
 from tests.scheduler.match.chance import any_cluster, any_request
@@ -126,19 +126,22 @@ def test_a_request_is_granted_exactly_when_the_oracle_finds_a_way(seed, monkeypa
 class Diary:
     """Every booking, as (start, end, allocation), with slow answers about them."""
 
-    def __init__(self, scene):
+    def __init__(self, scene, world):
         self.scene, self.bookings = scene, {}
+        self.check_satisfies = cache(partial(check_satisfies, world=world))
 
     def at(self, time):
-        state = State(self.scene.cluster)
+        state = self.scene.state.emptied()
         for start, end, allocation in self.bookings.values():
             if start <= time < end:
                 state.take(allocation)  # raises if two bookings overlap
         return state
 
     def note(self, reserved):
-        """Takes the ids that the reservations now have: they change them to make room."""
-        self.bookings |= {job: (r.start, r.end, r.allocation) for job, r in reserved.items()}
+        """Takes the ids that the reservations now have. Those that they trade for must do too."""
+        for job, (request, own) in reserved.items():
+            self.check_satisfies(request, allocation := own.allocation)
+            self.bookings[job] = own.start, own.end, allocation
         return self
 
     def check(self):
@@ -158,19 +161,28 @@ class Diary:
         return inf
 
 
-@pytest.mark.parametrize("seed", range(24))
+# Jobs that ask for the same GPUs in different ways, which counts of whole GPUs cannot tell apart.
+RIVALS = [
+    build.request(f"{where}>(core,{what})")
+    for where in ("slot", "slot[2]", "node[2]>slot")
+    for what in ("gpu", "gpu-memory[2]", "gpu-memory[3]", "mig", "memory[3]")
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
 def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monkeypatch):
     monkeypatch.setattr(planner, "_WIDE_NODES", 1 + seed // 3 % 2 * 3)
-    rng = random.Random(seed)
+    rng, has_rivals = random.Random(seed), seed % 30 >= 24
     scene = Scene(any_cluster(rng), rng.choice(["pack", "pack", "low", "first"]))
-    calendar, diary = Calendar(scene.matcher, scene.state), Diary(scene)
-    asked = (any_request(rng)[1] for _ in range(70))
+    world = World(scene.cluster)
+    calendar, diary = Calendar(scene.matcher, scene.state), Diary(scene, world)
+    asked = (rng.choice(RIVALS) if has_rivals else any_request(rng)[1] for _ in range(70))
     durations = [10, 20, 35, 90] + [inf] * (seed % 3)
     waiting = {
         job: (request, rng.choice(durations))
         for job, request in enumerate(filter(scene.matcher.can_ever_fit, asked))
     }
-    running, now, world = {}, 0, World(scene.cluster)
+    running, now = {}, 0
     while waiting:
         calendar.clear()
         diary.bookings, claims, reserved = dict(running), [], {}
@@ -182,22 +194,29 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monk
                 calendar.add(job, allocation, now + duration)
                 running[job] = diary.bookings[job] = now, now + duration, allocation
                 del waiting[job]
+            elif not (own := calendar.reserve(job, request, now, duration)):
+                assert not world.fits(request)
+                del waiting[job]
             else:
-                own = calendar.reserve(job, request, now, duration)
                 start, allocation, end = own.start, own.allocation, own.end
                 earliest = min(earliest, diary.note(reserved).earliest(request, now, duration))
                 assert start > now and (start == earliest or not exact)
                 if start == inf:
                     claims.append(allocation)
                 else:
-                    reserved[job] = own
+                    reserved[job] = request, own
                 if allocation.grants:
-                    check_satisfies(request, allocation, world)
+                    diary.check_satisfies(request, allocation)
             diary.note(reserved)
             if job in diary.bookings and duration == inf:
                 held = world.entries(allocation)[0]
                 assert not any(held & world.entries(claim)[0] for claim in claims)
             diary.check()
+        if seed % 4 == 3 and rng.random() < 0.2:
+            change_service(rng, scene.state, world)
+            diary.check_satisfies.cache_clear()
+        if not running:
+            continue
         ended = min(running, key=lambda job: running[job][1])
         _, end, allocation = running.pop(ended)
         now = now + 1 if end == inf else max(now, end - rng.choice([0, 0, 5]))
