@@ -61,6 +61,12 @@ class QueueView:
         return self._state.pending.first()
 
     @property
+    def next_to_plan(self) -> Job | None:
+        """The first job of which it is not yet known what it will take."""
+        deferred = self._state.reservations.deferred
+        return deferred[0] if deferred and not self.is_fully_reserved else self.next_to_try
+
+    @property
     def reserved(self) -> Mapping[Job, Reservation]:
         """The reservations that are made or drafted so far, in turn."""
         return self._known().made

@@ -24,10 +24,6 @@ _MOST_VERTICES_TRIED = 4
 _PRECISION = 32  # A large count is found to within 1/32 of itself: each trial of one is slow.
 _MOST_PLACED = 256  # nodes or slots, one by one, in a trial: some ten milliseconds
 _MOST_KEPT = 4096
-_UNPLANNED: Reason = {
-    "code": "unplanned",
-    "message": "enough is free, but the jobs ahead of it are still to be planned, and may take it",
-}
 
 
 class Explainer:
@@ -76,7 +72,7 @@ class Explainer:
             elif elsewhere := rules.retry_elsewhere(job, now):
                 return elsewhere
             elif not (may_pass and queue.is_next(job)):
-                reason = _UNPLANNED
+                reason = _unplanned(job, queue.next_to_plan)
         reason = reason | {"estimated_start": None}
         if (start := queue.estimate(job, now)) < inf:
             # A job that has overrun is expected to end at the very next instant.
@@ -273,6 +269,13 @@ class FitCheck:
                 place = _IN_ITS_PLACE * self._has_a_place
                 reason["message"] += f"; with {amount} it would start now{place}"
                 return
+
+
+def _unplanned(job: Job, ahead: Job | None) -> Reason:
+    behind = jobid.encode(ahead.id) if ahead and ahead is not job else None
+    who = f"{behind} and any others" if behind else "the jobs"
+    message = f"enough is free, but {who} ahead of it are still to be planned, and may take it"
+    return {"code": "unplanned", "behind": behind, "message": message}
 
 
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:

@@ -30,6 +30,7 @@ _NAME_WIDTH = 32
 _DEFAULT_LIMIT = 100
 _LIMIT_HELP = f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)"
 _WATCH_SECONDS = 1.0
+_PLANNING_SECONDS = 2.0  # for which `why` asks again, until the pass has come to the job
 _NESTED_JOBS = 10
 
 
@@ -264,7 +265,11 @@ def _nested_jobs(client: RestClient, job: JobView) -> Iterator[str]:
 
 @command(JOB, JSON)
 def why(args: argparse.Namespace) -> None:
-    job = RestClient(args.url).job(args.id)
+    client, deadline = RestClient(args.url), time.monotonic() + _PLANNING_SECONDS
+    job = client.job(args.id)
+    while job["reason"] and job["reason"]["code"] == "unplanned" and time.monotonic() < deadline:
+        time.sleep(_PLANNING_SECONDS / 40)
+        job = client.job(args.id)
     if args.json:
         arguments.print_json({key: job[key] for key in ("id", "state", "result", "reason")})
     else:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from skerry.jobspec import jobid
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import GpuFilter
 from skerry.scheduler.match.node_timeline import NodeTimeline
@@ -221,6 +222,7 @@ def test_only_the_job_at_which_the_next_pass_begins_is_told_that_it_starts():
     bench.handle(JobsSubmitted(jobs))  # with no pass yet
 
     assert [bench.why(job)["code"] for job in jobs] == ["starting", "unplanned", "unplanned"]
+    assert bench.why(second)["behind"] == jobid.encode(first.id)
     bench.tell()
     assert (first.state, second.state, wide.state) == ("RUN", "SCHED", "SCHED")
 
