@@ -6,10 +6,13 @@ Each round starts new daemons, and the two take turns at each kind of work.
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
+import orjson
+
 from benchmarks import fill, launch
-from benchmarks.rig import GPU_NODE, distinct_jobspecs, post_rate, serving
+from benchmarks.rig import GPU_NODE, HEADERS, distinct_jobspecs, post_rate, serving
 from benchmarks.rounds import medians, report
 
 JOBSPECS = distinct_jobspecs(5000)
@@ -32,13 +35,18 @@ def submit_rate(python: str) -> float:
 
 
 def bulk_rate(python: str) -> float:
-    bulk = {"jobspecs": distinct_jobspecs(10_000)}
+    """From the first byte sent to the last received, without the client's work on JSON."""
+    jobspecs = distinct_jobspecs(10_000)
+    body = orjson.dumps({"jobspecs": jobspecs})
     with serving("--topology", GPU_NODE, "--exec", "none", python=python) as daemon:
         daemon.submit(nodes=1, duration="1d")
-        start = time.perf_counter()
-        return len(daemon.call("POST", "/v1/jobs/bulk", bulk)["ids"]) / (
-            time.perf_counter() - start
-        )
+        with closing(daemon.connect()) as connection:
+            start = time.perf_counter()
+            connection.request("POST", "/v1/jobs/bulk", body, HEADERS)
+            reply = connection.getresponse().read()
+            seconds = time.perf_counter() - start
+    assert len(orjson.loads(reply)["ids"]) == len(jobspecs)
+    return len(jobspecs) / seconds
 
 
 WORK: dict[str, Callable[[str], float]] = {

@@ -6,10 +6,12 @@ from typing import Any
 
 import orjson
 
-from skerry.jobspec import limits, punctuation
-from skerry.jobspec.errors import JobspecError, pointer_to, repeated_key, too_deep, too_many
+from skerry.jobspec import limits
+from skerry.jobspec.errors import JobspecError, pointer_to, repeated_key, too_deep
 
 Keys = tuple[str | int, ...]
+
+_WINDOW_BYTES = 64 << 10  # No other thread runs during one step over so much.
 
 
 def read(data: bytes | str) -> Any:
@@ -24,23 +26,41 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     if isinstance(data, str):
         data = data.encode(errors="surrogatepass")
     if len(data) > limits.YAML_BYTES:
-        punctuation.sections(data, most_values)
+        check_unread(data, most_values)
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
         value = _read_text(data)
         return value, to_json(value, most_values)
     compact = to_json(value, most_values)
-    if isinstance(value, (dict, list)) and may_repeat_keys(data, compact):
-        refuse_repeated_keys(data)
+    # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
+    # escaped colon could make up for.
+    is_suspect = compact != data and (compact.count(b":") != data.count(b":") or b"\\u003" in data)
+    if is_suspect and isinstance(value, (dict, list)):
+        _refuse_repeated_keys(data)
     return value, compact
 
 
-def may_repeat_keys(text: bytes, compact: bytes) -> bool:
-    """Return whether reading the JSON text, which gave `compact`, may have dropped a key."""
-    # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
-    # escaped colon could make up for.
-    return compact != text and (b"\\u003" in text or compact.count(b":") != text.count(b":"))
+def check_unread(text: bytes, most_values: int) -> None:
+    """Refuse JSON with too many values by its punctuation: as objects they take 30 times more."""
+    if len(text) < 2 * most_values:
+        return
+    values, start, in_string, last = 1, 0, 0, b""
+    while window := _unescaped(text[start : start + _WINDOW_BYTES]):
+        pieces = window.split(b'"')
+        outside = b'"'.join(pieces[in_string::2]).translate(None, b" \t\r\n")
+        # A comma begins a value, and so does an opening bracket unless it is closed at once.
+        values += sum(map(outside.count, (b",", b"[", b"{")))
+        values -= sum(map((last + outside).count, (b"[]", b"{}")))
+        start, in_string = start + len(window), (in_string + len(pieces) - 1) % 2
+        last = b"" if in_string else outside[-1:] or last
+    if values > most_values:
+        raise _too_many(most_values)
+
+
+def _unescaped(window: bytes) -> bytes:
+    """Blank out escaped quotes. An escape that the window's end would split is left to the next."""
+    return window.replace(b"\\\\", b"__").replace(b'\\"', b"__").removesuffix(b"\\")
 
 
 def dumps(value: object) -> bytes:
@@ -65,21 +85,25 @@ def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from walk(item, (*path, key))
 
 
-def check_extent(value: Any, most_values: int) -> int:
-    """Return the number of values. Going level by level ends even on data that contains itself."""
+def _check_extent(value: Any, most_values: int) -> None:
+    """Check size and depth level by level, which ends even on data that contains itself."""
     count = 1
     level = [value]
     for _ in range(limits.NESTING + 1):
         nested = [each for each in level if isinstance(each, (dict, list, tuple))]
         if not nested:
-            return count
+            return
         count += sum(map(len, nested))
         if count > most_values:
-            raise too_many(most_values)
+            raise _too_many(most_values)
         level = [
             item for each in nested for item in (each.values() if isinstance(each, dict) else each)
         ]
     raise too_deep(limits.NESTING)
+
+
+def _too_many(most_values: int) -> JobspecError:
+    return JobspecError.at("", f"the document has more than the limit of {most_values} values")
 
 
 def _too_large() -> JobspecError:
@@ -91,19 +115,14 @@ def to_json(value: Any, most_values: int) -> bytes:
     try:
         compact = dumps(value)
     except orjson.JSONEncodeError as error:
-        check_extent(value, most_values)
+        _check_extent(value, most_values)
         _refuse_what_json_lacks(value)
         raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
-    check_size(value, compact, most_values)
-    return compact
-
-
-def check_size(value: object, compact: bytes, most_values: int) -> None:
-    """Refuse data that has too many bytes, values or levels, given its JSON."""
     if len(compact) > limits.DOCUMENT_BYTES:
         raise _too_large()
-    if not punctuation.is_surely_within(compact, most_values):
-        check_extent(value, most_values)
+    if len(compact) > most_values or compact.count(b"{") + compact.count(b"[") > limits.NESTING:
+        _check_extent(value, most_values)
+    return compact
 
 
 def _refuse_what_json_lacks(data: Any) -> None:
@@ -160,7 +179,7 @@ def _read_text(data: bytes) -> Any:
         raise JobspecError.at("", not_json if meant_as_json else str(error)) from None
 
 
-def refuse_repeated_keys(data: bytes) -> None:
+def _refuse_repeated_keys(data: bytes) -> None:
     import json
 
     def visit(value: Any, path: Keys) -> None:

@@ -105,9 +105,5 @@ def too_deep(limit: int) -> JobspecError:
     return JobspecError.at("", f"the document is nested deeper than the limit of {limit}")
 
 
-def too_many(limit: int) -> JobspecError:
-    return JobspecError.at("", f"the document has more than the limit of {limit} values")
-
-
 def repeated_key(parent: str, key: str) -> JobspecError:
     return JobspecError.at(pointer_to(parent, key), f"the key {quote(key)} is given twice")

@@ -129,10 +129,7 @@ def _stream(output: dict[str, Any], name: str, default: Stream, notes: Notes) ->
 def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes) -> str | None:
     kind = stream.get("type", "file" if "path" in stream else fileless)
     if kind == "file":
-        _check_path_template(stream.get("path", ""), f"{pointer}/path")
-        if mistake := _NOT_A_TAG.search(stream["path"]):
-            why = f"is not filled in here; write {_SLURM_TAGS[mistake[1] or 'j']}"
-            notes.cannot_honour(f"{pointer}/path", f"{quote(mistake[0])} {why}")
+        check_file_path(stream.get("path", ""), f"{pointer}/path", notes)
         return str(stream["path"])
     if kind != fileless:
         why = f"the type {quote(kind)} is not supported; {suggestion(kind, ['file', fileless])}"
@@ -142,13 +139,19 @@ def _file_path(stream: dict[str, Any], pointer: str, fileless: str, notes: Notes
     return None
 
 
-def _check_path_template(path: str, pointer: str) -> None:
+def check_file_path(path: str, pointer: str, notes: Notes) -> None:
+    """Check the path of a standard stream, which may hold tags."""
     check_path(path, pointer)
+    if "{" not in path and "%" not in path:
+        return
     for tag in sorted(template.tags(path) - template.KNOWN_TAGS):
         match = tag.strip() if tag.strip() in template.KNOWN_TAGS else None
         match = match or likely(tag, template.KNOWN_TAGS)
         hint = "did you mean {{" + match + "}}?" if match else "expected one such as {{id}}"
         raise JobspecError.at(pointer, f"unknown tag {quote('{{' + tag + '}}')}; {hint}")
+    if mistake := _NOT_A_TAG.search(path):
+        why = f"is not filled in here; write {_SLURM_TAGS[mistake[1] or 'j']}"
+        notes.cannot_honour(pointer, f"{quote(mistake[0])} {why}")
 
 
 def _output_limit(limit: float | str) -> int | None:

@@ -1,9 +1,10 @@
-"""Reading what jobspecs have in common once.
+"""A quick way to parse jobspecs that differ only in a few values, as those of a sweep do.
 
-The jobspecs of a sweep differ in a few values: the command, name, directory, duration, environment,
-dependencies and memory. With stand-ins for those, a document is a *stencil*, which the parser reads
-once. Each jobspec's own values are checked by the schema's and the parser's rules for them, and
-filled in. Nothing is refused here: whatever is at fault, or bears on the rest, goes to the parser.
+A job's *own* values are its command, name, directory, duration, environment, dependencies, memory,
+the paths of its streams, and the user's attributes. With stand-ins for those, a document is a
+*stencil*, which the parser reads once. The own values are checked by the schema's and the parser's
+rules for them, and filled in. Nothing is refused here: whatever is at fault, or bears on the rest
+of the jobspec, goes to the parser.
 """
 
 from functools import lru_cache
@@ -14,14 +15,15 @@ import orjson
 
 from skerry.jobspec import builder, limits, parser, validator, workflow
 from skerry.jobspec.count import Count
-from skerry.jobspec.document import check_size, dumps, read_with_json
+from skerry.jobspec.document import dumps, read_with_json
 from skerry.jobspec.errors import JobspecError
-from skerry.jobspec.model import Jobspec, Request, Resource, Task
+from skerry.jobspec.model import Jobspec, Request, Resource, ShellOptions, Stream, Task
 from skerry.jobspec.notes import Notes
+from skerry.jobspec.shell import check_file_path
 
 _Mapping = dict[str, Any]  # of a document that the schema has not seen
 
-_MOST_BYTES = 64 << 10  # of a document: in so few, no string or count of values is past its limit
+_MOST_BYTES = 64 << 10  # of a document: in so few, no string is past its limit
 _STENCIL_BYTES = 4096  # These two bound the cache's memory.
 _STENCILS = 256
 
@@ -41,6 +43,7 @@ _SHORT_STAND_INS: dict[str, object] = {
     "name": "true",
     "dependencies": ["singleton"],
 }
+_STREAMS = ("input", "stdin"), ("output", "stdout"), ("output", "stderr")
 _are_valid = validator.accepting("command", "system", "amount")
 _last_environment: list[_Mapping] = [{}]  # A sweep mostly has one, which is then held once.
 _new = tuple.__new__  # A NamedTuple's own constructor takes twice as long.
@@ -62,33 +65,27 @@ class _Stencil:
 
 def load(data: bytes) -> Jobspec:
     """Return what `parser.load` does."""
-    return take(*read_with_json(data, limits.VALUES))
-
-
-def take(document: Any, json: bytes = b"") -> Jobspec:
-    """Return what `parser.parse` does, for data that has been read and that the caller gives up."""
-    json = json or dumps(document)
+    document, json = read_with_json(data, limits.VALUES)
     if len(json) > _MOST_BYTES or (_BACKSLASH in json and b"\\u0000" in json):
-        return _parse(document, json)
+        return parser.validate(document, json)
     try:
         return _read_full(document, json) if "resources" in document else _read_short(document)
     # The last three come of a document that has not even the outline of a jobspec.
     except (_UnusualError, JobspecError, TypeError, LookupError, AttributeError):
         pass
-    return _parse(orjson.loads(json), json)
-
-
-def _parse(document: object, json: bytes) -> Jobspec:
-    check_size(document, json, limits.VALUES)
-    return parser.validate(document, json)
+    return parser.validate(orjson.loads(json), json)
 
 
 def _read_full(document: _Mapping, json: bytes) -> Jobspec:
-    task, system, own = document["tasks"][0], document["attributes"]["system"], {}
+    task, attributes, own = document["tasks"][0], document["attributes"], {}
+    system = attributes["system"]
     command, task["command"] = task["command"], _COMMAND
     for key, stand_in in _SYSTEM_STAND_INS.items():
         if key in system:
             own[key], system[key] = system[key], stand_in
+    if type(attributes.get("user")) is dict:  # Nothing reads it.
+        attributes["user"] = None
+    paths = _take_paths(system["shell"].get("options", {})) if "shell" in system else None
     memory = None
     # Named twice, memory has two amounts, or tasks are counted by it.
     if json.count(b'"memory"') == 1 and (vertex := _memory_in(document["resources"])):
@@ -97,7 +94,19 @@ def _read_full(document: _Mapping, json: bytes) -> Jobspec:
             raise _UnusualError
     if not _are_valid([command, own] if memory is None else [command, own, memory]):
         raise _UnusualError
-    return _filled(_stencil_of(document), json, command, own, memory)
+    return _filled(_stencil_of(document), json, command, own, memory, paths)
+
+
+def _take_paths(options: _Mapping) -> dict[str | None, str]:
+    """Put each stream's name in place of its path, and return the paths by those names."""
+    paths: dict[str | None, str] = {}
+    for group, name in _STREAMS:
+        if group in options and "path" in (stream := options[group].get(name, ())):
+            paths[name], stream["path"] = stream["path"], name
+            check_file_path(paths[name], "", notes := Notes())
+            if notes.unsupported:
+                raise _UnusualError
+    return paths
 
 
 def _read_short(short: _Mapping) -> Jobspec:
@@ -129,11 +138,16 @@ def _read_short(short: _Mapping) -> Jobspec:
     document["attributes"]["system"].update(own)
     if memory:
         _memory_in(document["resources"])["count"] = memory
-    return _filled(stencil, dumps(document), command, own, memory)
+    return _filled(stencil, dumps(document), command, own, memory, None)
 
 
 def _filled(
-    stencil: _Stencil, json: bytes, words: list[str], own: _Mapping, memory: int | None
+    stencil: _Stencil,
+    json: bytes,
+    words: list[str],
+    own: _Mapping,
+    memory: int | None,
+    paths: dict[str | None, str] | None,
 ) -> Jobspec:
     command, environment = tuple(words), own.get("environment")
     name = own["job"].pop("name", None) if "job" in own else None
@@ -161,7 +175,7 @@ def _filled(
         parser.read_cwd(own["cwd"]) if "cwd" in own else None,
         environment,
         stencil.files,
-        stencil.shell,
+        _with_paths(stencil.shell, paths) if paths else stencil.shell,
         dependencies,
     )
     return _new(Jobspec, fields + stencil.rest)
@@ -176,10 +190,20 @@ def _stencil_of(document: _Mapping) -> _Stencil:
 
 @lru_cache(maxsize=_STENCILS)
 def _parsed(json: bytes) -> _Stencil | None:
-    jobspec = _parse(document := orjson.loads(json), json)
+    jobspec = parser.validate(document := orjson.loads(json), json)
     has_secret = "resources" in document and jobspec.json != json
     # Whether a warning signal comes in time depends on the duration.
     return None if has_secret or jobspec.shell.signal else _Stencil(jobspec)
+
+
+def _with_paths(shell: ShellOptions, paths: dict[str | None, str]) -> ShellOptions:
+    stdin, (stdout, labels_stdout), (stderr, labels_stderr) = shell[:3]
+    streams = (
+        paths.get(stdin),
+        _new(Stream, (paths.get(stdout), labels_stdout)),
+        _new(Stream, (paths.get(stderr), labels_stderr)),
+    )
+    return _new(ShellOptions, streams + shell[3:])
 
 
 @lru_cache(maxsize=1024)  # so that equal requests are mostly one object

@@ -1,6 +1,7 @@
 """The bodies of requests, each read into what it asks for, within bounds on memory and time."""
 
 import asyncio
+import codecs
 import math
 import re
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
+import msgspec
 import orjson
 import pydantic
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
@@ -17,10 +19,10 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 from typing_extensions import TypeAliasType
 
+from skerry.jobspec import document, size, stencil
 from skerry.jobspec import duration as durations
-from skerry.jobspec import large, size, stencil
-from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, suggestion
-from skerry.jobspec.limits import DOCUMENT_BYTES, DURATION, NAME_LENGTH, VALUES
+from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, repeated_key, suggestion
+from skerry.jobspec.limits import DOCUMENT_BYTES, DOCUMENT_VALUES, DURATION, NAME_LENGTH, YAML_BYTES
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.template import COPY_NUMBER
 from skerry.scheduler.host.collector import spare_the_young
@@ -43,8 +45,6 @@ _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold 
 _CHECKED_AT_ONCE = 8  # jobspecs, between two looks at the budget
 _SPARED_AT_ONCE = 2400  # jobspecs, which are too few objects to set off a collection
 _MOST_FAULTS = 20  # in one reply
-# No field has more values, except a list of jobspecs, which has no more items.
-_MOST_VALUES = max(VALUES, limits.BULK_JOBS, limits.MANY_IDS)
 
 T = TypeVar("T")
 
@@ -89,50 +89,31 @@ class Body(pydantic.BaseModel, extra="forbid", strict=True):
     @classmethod
     def read(cls, data: bytes) -> Self:
         """Return what a body holds, or raise JobspecError with a pointer to each fault."""
-        is_blank = not data or data.isspace()
-        fields = {} if is_blank else large.read(data, _MOST_VALUES, "jobspecs", _Listed().read)
+        fields = {} if not data or data.isspace() else cls._read_fields(data)
         if not isinstance(fields, dict):
             keys = " or ".join(map(repr, cls.model_fields))
             raise JobspecError.at("", f"expected a mapping with {keys}")
         for key in fields:  # before pydantic, which would list a million of them
-            if key not in cls.model_fields:
-                message = f"unknown key {quote(key)}; {suggestion(key, cls.model_fields)}"
-                raise JobspecError.at(pointer_to("", key), message)
+            cls._check_key(key)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             faults = error.errors(include_url=False, include_input=False)[:_MOST_FAULTS]
             raise JobspecError(each for fault in faults for each in _worded(fault)) from None
 
+    @classmethod
+    def _read_fields(cls, data: bytes) -> object:
+        return document.read(data)
 
-class _Listed:
-    """Reads the items of `jobspecs` as they come, until one is at fault.
+    @classmethod
+    def _check_key(cls, key: str) -> None:
+        if key not in cls.model_fields:
+            message = f"unknown key {quote(key)}; {suggestion(key, cls.model_fields)}"
+            raise JobspecError.at(pointer_to("", key), message)
 
-    Its error then stands for the rest, and is raised only if the body has no other fault.
-    """
 
-    def __init__(self) -> None:
-        self._budget, self._count = WorkBudget(limits.DECODE_SECONDS), 0
-        self._error: JobspecError | TooCostlyError | None = None
-
-    def read(self, written: object) -> Jobspec | JobspecError | TooCostlyError:
-        if self._error is None:
-            try:
-                if self._count % _CHECKED_AT_ONCE == 0 and self._count:
-                    self._budget.check(self._count)
-                    _courtesy.give_way()
-                    if self._count % _SPARED_AT_ONCE == 0:
-                        spare_the_young()
-                if (jobspec := stencil.take(written)).unsupported:
-                    raise JobspecError(jobspec.unsupported)
-            except JobspecError as error:
-                self._error = _within(f"/jobspecs/{self._count}", error)
-            except TooCostlyError as error:
-                self._error = error.with_traceback(None)  # Its frames would hold the item.
-            else:
-                self._count += 1
-                return jobspec
-        return self._error
+class _Key(str):
+    """A key of a body. For a type that it does not know, msgspec calls its hook."""
 
 
 def _worded(fault: ErrorDetails) -> Sequence[Fault]:
@@ -213,6 +194,33 @@ class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "co
     max_running: _JobCount | None = None
     """The most that run at once."""
 
+    @classmethod
+    def _read_fields(cls, data: bytes) -> object:
+        """Leave each listed jobspec as text, so that they are never all held as objects."""
+        keys: set[str] = set()
+
+        def check(_type: type, key: str) -> _Key:
+            cls._check_key(key)
+            if key in keys:
+                raise repeated_key("", key)
+            keys.add(key)
+            return _Key(key)
+
+        if len(data) > YAML_BYTES:
+            document.check_unread(data, DOCUMENT_VALUES)
+        try:
+            text = data.removeprefix(codecs.BOM_UTF8)
+            if not text.isascii():
+                text.decode()  # msgspec does not check what it leaves as text.
+            members = msgspec.json.decode(text, type=dict[_Key, msgspec.Raw], dec_hook=check)
+            listed = msgspec.json.decode(members.pop(_Key("jobspecs")), type=list[msgspec.Raw])
+        except (UnicodeDecodeError, msgspec.DecodeError, RecursionError, KeyError) as error:
+            if isinstance(error.__cause__, JobspecError):
+                raise error.__cause__ from None
+            return document.read(data)  # It is YAML, has no list, or has a fault to be worded.
+        others = msgspec.json.encode({str(key): each for key, each in members.items()})
+        return document.read(others) | {"jobspecs": listed}
+
     def bulk(self) -> Bulk:
         """Return the jobs that this asks for."""
         if (self.jobspecs is None) == (self.jobspec is None):
@@ -229,9 +237,7 @@ class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "co
             raise JobspecError.at("/together", f"a group may have {limits.GROUP_JOBS} jobs at most")
         together = "anywhere" if self.together is True else self.together or None
         if self.jobspecs:
-            jobspecs = [each for each in self.jobspecs if type(each) is Jobspec]
-            if isinstance(error := self.jobspecs[-1], Exception):
-                raise error
+            jobspecs = _read_listed(self.jobspecs)
             return Bulk(jobspecs, self.cc, together, self.max_running or 0, "/jobspecs/{}")
         _check_numbering(jobspec := _jobspec_at("/jobspec", self.jobspec))
         numbers = self.cc or range(count)
@@ -361,15 +367,26 @@ def read_reaped(body: bytes) -> Selection:
     return Selection.of_ids(ReapRequest.read(body).ids)
 
 
-def _jobspec_at(pointer: str, written: object) -> Jobspec:
+def _read_listed(listed: list[object]) -> list[Jobspec]:
+    jobspecs, budget = list[Jobspec](), WorkBudget(limits.DECODE_SECONDS)
+    for index, written in enumerate(listed):
+        if index % _CHECKED_AT_ONCE == 0 and index:
+            budget.check(index)
+            _courtesy.give_way()
+            if index % _SPARED_AT_ONCE == 0:
+                spare_the_young()
+        jobspecs.append(_jobspec_at("/jobspecs/{}", written, index))
+    return jobspecs
+
+
+def _jobspec_at(pointer: str, written: object, index: int = 0) -> Jobspec:
+    """Read a jobspec of a body. In the pointer to it, {} stands for its index."""
     try:
-        return _supported(stencil.take(written))
+        text = bytes(written) if type(written) is msgspec.Raw else orjson.dumps(written)
+        return _supported(stencil.load(text))
     except JobspecError as error:
-        raise _within(pointer, error) from None
-
-
-def _within(pointer: str, error: JobspecError) -> JobspecError:
-    return JobspecError(Fault(pointer + at, message) for at, message in error.faults)
+        pointer = pointer.format(index)
+        raise JobspecError(Fault(pointer + at, message) for at, message in error.faults) from None
 
 
 def _supported(jobspec: Jobspec) -> Jobspec:

@@ -204,7 +204,7 @@ def _changed(jobspec: Jobspec, changes_to: Callable[[_System], _System]) -> Jobs
     if not (changes := changes_to(system)):
         return jobspec
     document["attributes"] = attributes | {"system": system | changes}
-    return stencil.take(document)
+    return stencil.load(orjson.dumps(document))
 
 
 def _changes(jobspec: Jobspec, queue: Queue, system: _System) -> _System:

@@ -94,7 +94,7 @@ class JobService:
         """Return the job's event log, with one JSON object a line."""
         return await self._store.reader.read_eventlog(self._lookup.owned_job(caller, id).id)
 
-    def output(
+    async def output(
         self, caller: Caller, id: str, stream: StreamName, offset: int, *, follow: bool
     ) -> AsyncIterator[bytes]:
         """Return the kept output from `offset` on; with `follow`, until the job is inactive."""
@@ -102,7 +102,10 @@ class JobService:
         if job.is_redirected and (path := self._viewer.output_path(job, stream)):
             message = f"the {stream} of this job is not kept here: it goes to {path}"
             raise errors.ConflictError(message)
-        return self._chunks(job.id, kept_path(self._state, job.id, stream), offset, follow)
+        if _size(kept := kept_path(self._state, job.id, stream)) > offset:
+            # Once the reply has begun, a shortage of descriptors or threads can only break it off.
+            await asyncio.to_thread(_read, kept, offset, 0)
+        return self._chunks(job.id, kept, offset, follow)
 
     async def output_tail(
         self, caller: Caller, id: str, stream: StreamName, after: int

@@ -2,10 +2,11 @@
 
 import datetime
 import json
+import random
 
 import pytest
 
-from skerry.jobspec import limits, load, parse
+from skerry.jobspec import JobspecError, document, limits, load, parse
 from skerry.jobspec.document import read
 from tests import needs
 from tests.jobspec.documents import jobspec, only_fault
@@ -144,3 +145,23 @@ def test_data_that_contains_itself_is_refused():
 
 def test_a_tuple_is_a_list():
     assert parse({"command": ("a", "b")}) == parse({"command": ["a", "b"]})
+
+
+@pytest.mark.parametrize("window", [2, 3, 7, 1000])
+def test_punctuation_tells_the_number_of_values_exactly(window, monkeypatch):
+    monkeypatch.setattr(document, "_WINDOW_BYTES", window)
+    chance, strings = random.Random(window), ["", ",", '"', "\\", '\\"', "[]", "{", "é"]
+
+    def tree(depth):
+        if depth == 0 or chance.random() < 0.2:
+            return chance.choice([*strings, 0, None, [], {}])
+        members = {key: tree(depth - 1) for key in chance.sample(strings, chance.randrange(4))}
+        return chance.choice([members, list(members.values())])
+
+    for _ in range(200):
+        value = tree(4)
+        text = json.dumps(value, indent=chance.choice([None, 1])).replace("{}", "{  }").encode()
+        values = len(list(document.walk(value)))
+        document.check_unread(text + b"  ", values)
+        with pytest.raises(JobspecError, match="limit"):
+            document.check_unread(text, values - 1)

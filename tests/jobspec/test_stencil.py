@@ -10,6 +10,13 @@ from skerry.jobspec import JobspecError, build, parser, stencil
 from skerry.jobspec.document import walk
 from tests.jobspec.documents import jobspec, slot, task, vertex
 
+
+def streams(stdin, stdout, stderr=None):
+    output = {"stdout": {"type": "file", "path": stdout, "label": True}}
+    output |= {"stderr": {"path": stderr}} if stderr else {}
+    return {"options": {"input": {"stdin": {"path": stdin}}, "output": output}}
+
+
 OWN = {
     "cwd": "/a",
     "job": {"name": "a"},
@@ -26,6 +33,9 @@ ORIGINALS = {
     "by memory": jobspec([slot(1, vertex("core"), MEMORY)], [task(count=BY_MEMORY)]),
     "in memory": jobspec([vertex("memory", 2, slot())]),
     "signal": jobspec(shell={"options": {"signal": {"timeleft": 30}}}, **OWN),
+    "streams": jobspec(shell=streams("stdout", "stderr", "{{id}}")),
+    "one stream": jobspec(shell=streams("a", "b")),
+    "user": jobspec() | {"attributes": {"system": {"duration": 1}, "user": {"a": [1]}}},
     "nested": jobspec(nested=True, bank="b", **OWN),
     "short": {"command": ["a"], "memory": "1G", "duration": "1m", "name": "a", "cwd": "/"}
     | {"environment": {"A": "1"}, "dependencies": ["afterok:#0"]},
@@ -33,6 +43,7 @@ ORIGINALS = {
 }
 KEYS = ["name", "cwd", "duration", "environment", "job", "dependencies", "memory", "unlimited"]
 KEYS += ["SKERRY_TOKEN", "SKERRY_NOT_UTF8", "A=B", "", "\0", "with", "resources", "scheme", "nmae"]
+KEYS += ["path", "type", "stderr", "user"]
 VALUES = [
     *(None, True, 0, 1, -1, 0.0, -0.0, 1.0, 0.5, 20, 2**20, 2**50, 2**50 + 1, 3153600001, 1e300),
     *("", "a", "é\n", "\0", "\\u0000", "x" * 256, "/", "/x" * 3000, "/" + "x" * 256, "x" * 131072),
@@ -48,6 +59,7 @@ VALUES = [
         ":",
         "b:1",
     ),
+    *("%j", "{id}", "{{id}}", "{{nope}}", "kvs", "path", ["path"], {"path": "c"}, {"path": ["{"]}),
     *([], [""], [None], ["a"], ["flux", "start", "a b"], ["singleton"], [{}], [MEMORY], {}),
     *({"A": None}, {"SKERRY_TOKEN": "s"}, {"name": ""}, {"min": 1}, MEMORY),
 ]
@@ -95,17 +107,21 @@ def test_what_has_not_the_outline_of_a_jobspec_gets_the_parsers_answer(text):
 
 def test_a_tasks_secret_is_not_stored():
     document = jobspec(tasks=[task(attributes={"environment": {"SKERRY_TOKEN": "s"}})])
-    assert b"SKERRY_TOKEN" not in stencil.take(document).json
+    assert b"SKERRY_TOKEN" not in stencil.load(json.dumps(document).encode()).json
 
 
 @pytest.mark.parametrize("form", [dict, lambda **keys: build(**keys)], ids=["short", "full"])
 def test_the_parser_reads_a_sweep_once(form, monkeypatch):
     def member(n):
         own = {"name": f"n{n}", "cwd": f"/{n}", "duration": n, "environment": {f"V{n}": "1"}}
-        return form(command=["a"] * n, memory=f"{n}MB", dependencies=[f"afterok:#{n}"], **own)
+        document = form(command=["a"] * n, memory=f"{n}MB", dependencies=[f"afterok:#{n}"], **own)
+        if "attributes" in document:
+            document["attributes"]["system"]["shell"] = streams(f"{n}.in", f"{n}.out", f"{n}.err")
+            document["attributes"]["user"] = {"seed": n}
+        return json.dumps(document).encode()
 
-    expected = [parser.parse(member(n)) for n in range(1, 50)]
-    stencil.take(member(50))
+    expected = [parser.load(member(n)) for n in range(1, 50)]
+    stencil.load(member(50))
     monkeypatch.delattr(parser, "validate")
 
-    assert [stencil.take(member(n)) for n in range(1, 50)] == expected
+    assert [stencil.load(member(n)) for n in range(1, 50)] == expected

@@ -241,13 +241,17 @@ async def get_eventlog(services: Services, caller: Caller, id: str) -> EventLog:
 @route("GET /v1/jobs/{id}/stdout")
 async def get_stdout(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
     """Standard output, from `offset` on. 409, with the path, if it is redirected."""
-    return Output(services.jobs.output(caller, id, "stdout", query.offset, follow=query.follow))
+    return Output(
+        await services.jobs.output(caller, id, "stdout", query.offset, follow=query.follow)
+    )
 
 
 @route("GET /v1/jobs/{id}/stderr")
 async def get_stderr(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
     """Standard error, from `offset` on. 409, with the path, if it is redirected."""
-    return Output(services.jobs.output(caller, id, "stderr", query.offset, follow=query.follow))
+    return Output(
+        await services.jobs.output(caller, id, "stderr", query.offset, follow=query.follow)
+    )
 
 
 @route("GET /v1/instance/failures")

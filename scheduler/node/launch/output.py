@@ -7,7 +7,7 @@ of the file, and only then does any of them start, appending.
 import posixpath
 import secrets
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -207,23 +207,33 @@ class Collisions:
     """Finds the files that several jobs of one submission name."""
 
     def __init__(self) -> None:
-        self._uses: dict[str, list[tuple[int, StreamName]]] = defaultdict(list)
-        self._jobs: Counter[str] = Counter()
+        self._uses: list[tuple[str, int, StreamName]] = []
+        self._jobs: dict[str, int] = {}
 
     def add(self, position: int, jobspec: Jobspec, copies: int) -> None:
         """Note the jobspec of so many jobs from this position on."""
-        for name in STREAMS:
-            path = getattr(jobspec.shell, name).path
-            if is_lasting(path) and not _OWN_TO_A_JOB & template.tags(path):
-                path = template.expand(path, {"name": jobspec.name})
-                path = posixpath.normpath(posixpath.join(jobspec.cwd or "", path))
-                if not (uses := self._uses[path]) or uses[-1][0] != position:
-                    self._jobs[path] += copies
-                uses.append((position, name))
+        stdout, stderr = jobspec.shell.stdout.path, jobspec.shell.stderr.path
+        first = _file_of_any_copy(jobspec, stdout)
+        second = first if stderr == stdout else _file_of_any_copy(jobspec, stderr)
+        if first:
+            self._uses.append((first, position, "stdout"))
+            self._jobs[first] = self._jobs.get(first, 0) + copies
+        if second:
+            self._uses.append((second, position, "stderr"))
+            if second != first:
+                self._jobs[second] = self._jobs.get(second, 0) + copies
 
     def shared(self) -> Iterator[tuple[int, SharedFile]]:
         """Yield each use of a file that several jobs name, with its jobspec's position."""
-        for path, jobs in self._jobs.items():
-            if jobs > 1:
-                number = secrets.randbits(63)
-                yield from ((at, SharedFile(name, number, jobs)) for at, name in self._uses[path])
+        numbers: dict[str, int] = defaultdict(lambda: secrets.randbits(63))
+        for path, position, name in self._uses:
+            if (jobs := self._jobs[path]) > 1:
+                yield position, SharedFile(name, numbers[path], jobs)
+
+
+def _file_of_any_copy(jobspec: Jobspec, path: str | None) -> str | None:
+    """Return the file that a stream's path names, unless no other job can name it too."""
+    if not is_lasting(path) or ("{{" in path and _OWN_TO_A_JOB & template.tags(path)):
+        return None
+    path = template.expand(path, {"name": jobspec.name})
+    return posixpath.normpath(posixpath.join(jobspec.cwd, path) if jobspec.cwd else path)

@@ -88,9 +88,12 @@ def test_a_daemon_that_is_short_of_open_files_asks_its_client_to_try_again(serve
     resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
     # Reading so many takes a look at the daemon's memory, in /proc.
     reply = daemon.http.post("/v1/jobs/bulk", json={"jobspecs": [shell("true")] * 20_000})
+    output = daemon.http.get(f"/v1/jobs/{job['id']}/stdout")
     resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, usual)
     assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
     assert "Too many open files" in reply.json()["detail"] and daemon.jobs() == [job]
+    assert (output.status_code, output.headers["Retry-After"]) == (503, "1")
+    assert daemon.stdout(job) == "out\n"
 
 
 def test_a_job_that_needs_more_open_files_than_there_are_fails_alone(serve):

@@ -1,0 +1,60 @@
+"""A list of jobspecs is read an item at a time, and gives what it would if it were read whole."""
+
+import json
+import random
+
+import pytest
+
+from skerry.api.server import bodies
+from skerry.jobspec import JobspecError, build, document, limits
+
+LISTED = [{"command": ["a", '"],', "é"]}, build(["b"], name="\\"), {"command": ["c"], "cores": 2}]
+DAMAGE = [*',"\\[]{}: \n\0', "", "[]", '"cores":1,', '"\\u0063c":[],', "\ufeff", "1e999", "\\ud800"]
+
+
+def read_whole(text):
+    return bodies.read_bulk(json.dumps(document.read(text)).encode())
+
+
+def outcome(read, text):
+    try:
+        return read(text)
+    except JobspecError:
+        return None
+
+
+def test_a_damaged_body_is_taken_or_refused_as_a_whole_document_would_be(rounds=1500):
+    chance = random.Random(1)
+    for _ in range(rounds):
+        text = json.dumps({"cc": [1, 2, 3], "jobspecs": LISTED}, indent=chance.choice([None, 1]))
+        at = chance.randrange(len(text) + 1)
+        data = (text[:at] + chance.choice(DAMAGE) + text[at + chance.randrange(2) :]).encode()
+        assert outcome(bodies.read_bulk, data) == outcome(read_whole, data), data
+
+
+@pytest.mark.parametrize(
+    ("text", "pointer", "words"),
+    [
+        ('{"jobspecs":[],"\\u006aobspecs":[{"command":["a"]}]}', "/jobspecs", "twice"),
+        ('{"jobspecs":[{"command":["a"]},{"cwd":"/","cwd":"/"}]}', "/jobspecs/1/cwd", "twice"),
+        ('{"jobspecs":[{"command":["a"]}],"cc":{"a":1,"a":1}}', "/cc/a", "twice"),
+        ('{"jobspecs":[{"command":["a"]}],"cpoies":1}', "/cpoies", "'copies'"),
+        ('{"jobspecs":{}}', "/jobspecs", "list"),
+        ('{"jobspecs":[\n{"command":["é"]}]}', "", "UTF-8 text (line 2)"),
+        ('{"jobspecs":[\n{"command":["a"]}', "", "line 2"),
+        ('{"jobspecs":[' + "[" * 70 + "]" * 70 + "]}", "/jobspecs/0", "limit of 64"),
+        ('{"jobspecs":[' + "[" * 99_999 + "]" * 99_999 + "]}", "", "limit of 64"),
+    ],
+    ids=range(9),
+)
+def test_a_fault_is_located(text, pointer, words):
+    with pytest.raises(JobspecError) as refusal:
+        bodies.read_bulk(text.encode("latin-1"))
+    (fault,) = refusal.value.faults
+    assert fault.pointer == pointer and words in fault.message
+
+
+def test_the_values_of_all_listed_jobspecs_count_together():
+    jobspec = {"command": ["a"] * (limits.DOCUMENT_VALUES // 25)}
+    with pytest.raises(JobspecError, match="limit of 2000000 values"):
+        bodies.read_bulk(json.dumps({"jobspecs": [jobspec] * 25}).encode())
