@@ -474,7 +474,7 @@ async def _in_thread(decoder: Callable[[bytes], T], body: bytes) -> T:
     outcome: Future[T] = Future()
     loop = asyncio.get_running_loop()
 
-    def work() -> None:
+    def work(outcome: Future[T]) -> None:
         _courtesy.loop = loop
         if outcome.set_running_or_notify_cancel():
             try:
@@ -484,11 +484,13 @@ async def _in_thread(decoder: Callable[[bytes], T], body: bytes) -> T:
                 traceback.clear_frames(error.__traceback__)
                 error.__context__ = None
                 outcome.set_exception(error)
+                del outcome
 
     async with _MEDIUM_LANE if len(body) <= _MEDIUM_BYTES else _LARGE_LANE:
         # An executor's thread would keep a daemon that is told to stop until it had finished.
-        threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=work, args=[outcome], daemon=True).start()
         try:
             return await asyncio.wrap_future(outcome)
         finally:
-            body = b""
+            # An error holds both frames. In a cycle that had been frozen, the body would stay.
+            del outcome

@@ -268,14 +268,21 @@ class Core:
             case events.JobChanged():
                 if (job := self._transitions.current(event.job)) and job.allocation is None:
                     self._transitions.change(job, event)
-            case events.ForEach(jobs, each):
-                self._agenda.add(map(self._on_job_event, (replace(each, job=job) for job in jobs)))
+            case events.ForEach():
+                self._agenda.add(self._for_each(event))
             case events.FailuresReaped():
                 self._agenda.add(self._reap(event))
             case events.GpuUsageMeasured():
                 self._on_gpu_usage(event)
             case _:
                 assert_never(event)
+
+    def _for_each(self, event: events.ForEach) -> Steps:
+        for job in event.jobs:
+            self._on_job_event(replace(event.event, job=job))
+            self._agenda.finish_step()
+            if len(event.jobs) > events.MOST_AT_ONCE:
+                yield
 
     def _on_canceled(self, event: events.JobCanceled) -> None:
         if job := self._transitions.current(event.job):

@@ -6,7 +6,7 @@ The second are cheap enough to take every few seconds at any size.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import or_, sub
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -79,16 +79,18 @@ _hardware: WeakKeyDictionary[Cluster, _Hardware] = WeakKeyDictionary()
 
 
 async def count_jobs(
-    active: Iterable[Job], queues: Collection[str]
+    active: Mapping[int, Job], queues: Collection[str]
 ) -> tuple[Counter[tuple[str, str]], float | None]:
     """Count jobs by state and queue, and say when the first in the state "sched" was submitted.
 
     Any queue but those given is "", since users may name any.
     """
-    jobs, first = list(active), None  # oldest first
+    # Oldest first. Ids lie closer together in memory than jobs, and so are copied much sooner.
+    all_ids, first = list(active), None
     counts: Counter[tuple[str, str]] = Counter()
     sched = JobState.SCHED
-    async for some in TimeSlice(_SLICE_SECONDS).batches(jobs, _JOBS_A_BATCH):
+    async for ids in TimeSlice(_SLICE_SECONDS).batches(all_ids, _JOBS_A_BATCH):
+        some = list(filter(None, map(active.get, ids)))
         # Nearly all of a long queue is in line, and is counted without a call for each job.
         in_line = [job for job in some if job.state is sched and job.urgency != HOLD_URGENCY]
         if in_line and first is None:

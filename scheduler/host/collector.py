@@ -7,15 +7,17 @@ with its last reference. Only cycles among them are not, and need a collection o
 
 import asyncio
 import gc
-import sys
 from collections.abc import Mapping, Sized
+from contextlib import suppress
 from time import process_time
+
+from skerry.scheduler.host.memory import resident_bytes
 
 _YOUNG_OBJECTS = 20_000  # By default a third of a bulk submission goes on scanning what lives on.
 _OLD_OBJECTS = 20_000  # With the young ones, a scan of some 20 ms if they are scattered.
 _PERIOD_SECONDS = 0.1
-_BLOCKS_A_JOB = 20
-_LEAKED_BLOCKS = 1_000_000  # some 60 MB
+_BYTES_A_JOB = 1500  # more than most take, lest a long queue look like a leak
+_LEAKED_BYTES = 64 << 20
 _LOOK_SECONDS, _LOOKS = 60.0, 10  # No request holds its memory for so long.
 
 
@@ -55,18 +57,22 @@ async def _collect_the_young() -> None:
 
 
 async def _collect_leaks(jobs: Sized) -> None:
-    """Collect everything, but only when much memory stays that the jobs do not explain."""
+    """Collect everything, but only when much memory stays that the jobs do not explain.
+
+    That is counted in bytes, since a cycle of a few objects can hold a request's whole body.
+    """
 
     def unexplained() -> int:
-        return sys.getallocatedblocks() - _BLOCKS_A_JOB * len(jobs)
+        return resident_bytes() - _BYTES_A_JOB * len(jobs)
 
     usual = least = max(unexplained(), 0)
     looks = 0
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        usual = max(min(usual, blocks := unexplained()), least)
-        looks = looks + 1 if blocks > usual + _LEAKED_BLOCKS else 0
-        if looks == _LOOKS:
-            gc.unfreeze()
-            gc.collect()
-            usual, looks = unexplained(), 0
+        with suppress(OSError):  # as when there is no descriptor to spare
+            usual = max(min(usual, size := unexplained()), least)
+            looks = looks + 1 if size > usual + _LEAKED_BYTES else 0
+            if looks == _LOOKS:
+                gc.unfreeze()
+                gc.collect()
+                usual, looks = size, 0  # The next look lowers it by what has been freed.

@@ -145,8 +145,14 @@ class JobChanged(Struct, frozen=True):
     duration: float | None = None
 
 
+MOST_AT_ONCE = 1000  # as the manual promises of a cancel
+
+
 class ForEach(Struct, frozen=True):
-    """A user has done the same to all these jobs, in this order. The event's own job is ignored."""
+    """A user has done the same to all these jobs, in this order. The event's own job is ignored.
+
+    Up to `MOST_AT_ONCE` jobs are changed in one step, and so in one commit.
+    """
 
     jobs: Sequence[int]
     event: JobCanceled | JobChanged

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import confirmations
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.events import ForEach, JobCanceled, JobChanged
+from skerry.scheduler.model.events import MOST_AT_ONCE, ForEach, JobCanceled, JobChanged
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, Job, JobState
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.service.errors import ConflictError, ForbiddenError
-from skerry.scheduler.service.job_view import RUNNING
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.store.codec import JobRecord, JobStatus
 from skerry.scheduler.store.store import Store
@@ -23,10 +23,19 @@ from skerry.scheduler.why.rules import over_limit
 StoredJob = JobRecord | JobStatus
 
 _JOBS_A_COMMIT = 1000
+_WAITING = JobState.DEPEND, JobState.SCHED
 
 
 class NotApplicableError(ConflictError):
     """The job is in no state for the change. A selection by tag passes such jobs over."""
+
+
+class _Values(NamedTuple):
+    """What some jobs are to get. None leaves a value as it is."""
+
+    urgency: int | None
+    duration: float | None
+    is_lowered: bool = False  # their urgency
 
 
 class Changes:
@@ -46,14 +55,17 @@ class Changes:
     ) -> None:
         self._daemon, self._table, self._store, self._lookup = daemon, table, store, lookup
         self._running_unrecorded, self._caller = running_unrecorded, caller
-        self._waiting: list[int] = []  # to be canceled
-        self._running: list[int] = []  # likewise
-        self._by_values: dict[tuple[int | None, float | None], list[int]] = defaultdict(list)
+        self._waiting: dict[int, int] = {}  # to be canceled, each with its `_standing`
+        self._running: list[int] = []  # to be canceled
+        self._by_values: dict[_Values, dict[int, int]] = defaultdict(dict)  # like `_waiting`
         self._expected: list[tuple[Job, int | None, float | None]] = []
         self._unconfirmed: list[tuple[int, int | None]] = []  # as `Writer.set_unconfirmed` takes
 
-    def cancel(self, job: StoredJob) -> None:
-        (self._running if job.state in RUNNING else self._waiting).append(job.id)
+    def cancel(self, stored: StoredJob) -> None:
+        if (job := self._table.active.get(stored.id)) and job.allocation is None:
+            self._waiting[job.id] = _standing(job)
+        else:
+            self._running.append(stored.id)
 
     def update(
         self, stored: StoredJob, urgency: int | None = None, duration: float | None = None
@@ -92,15 +104,15 @@ class Changes:
         (user, uid), now = self._caller.user, self._store.timebase.now
         async for some in TimeSlice().batches(self._unconfirmed, _JOBS_A_COMMIT):
             self._store.commit(partial(self._set_unconfirmed, some))
-        if jobs := sorted(self._waiting, reverse=True) + sorted(self._running, reverse=True):
+        if jobs := _from_the_back(self._waiting) + sorted(self._running, reverse=True):
             await self._apply(jobs, JobCanceled(jobs[0], now(), uid, user, self._caller.within))
-        for urgency, duration in sorted(self._by_values, key=lambda values: -(values[0] or 0)):
-            jobs = sorted(self._by_values[urgency, duration], reverse=urgency == HOLD_URGENCY)
-            await self._apply(jobs, JobChanged(jobs[0], now(), uid, urgency, duration))
+        for new in sorted(self._by_values, key=lambda new: (-(new.urgency or 0), new.is_lowered)):
+            jobs = (_from_the_back if new.is_lowered else sorted)(self._by_values[new])
+            await self._apply(jobs, JobChanged(jobs[0], now(), uid, new.urgency, new.duration))
         missed = {}
         async for job, urgency, duration in TimeSlice().paced(self._expected):
             if urgency not in (None, job.urgency) or duration not in (None, job.duration):
-                missed[job.id] = str(self._no_longer_waits(job.id))
+                missed[job.id] = self._why_missed(job)
         return missed
 
     async def _apply(self, jobs: Sequence[int], event: JobCanceled | JobChanged) -> None:
@@ -122,7 +134,8 @@ class Changes:
                     f"job {id} was restored from a backup; an admin must release it first"
                 )
             self._unconfirmed.append((job.id, HOLD_URGENCY))
-        self._by_values[urgency, duration].append(job.id)
+        is_lowered = urgency is not None and urgency <= job.urgency
+        self._by_values[_Values(urgency, duration, is_lowered)][job.id] = _standing(job)
         self._expected.append((job, urgency, duration))
 
     def _confirm(self, job: Job, urgency: int) -> None:
@@ -134,14 +147,30 @@ class Changes:
                 f"let it end, or end it with `skerry undrain {node}`"
             )
         self._unconfirmed.append((job.id, None))
-        self._by_values[urgency, None].append(job.id)
+        self._by_values[_Values(urgency, None)][job.id] = _standing(job)
 
     def _set_unconfirmed(self, urgencies: Sequence[tuple[int, int | None]]) -> None:
         for job, urgency in urgencies:
             self._store.writer.set_unconfirmed(job, urgency)
+
+    def _why_missed(self, job: Job) -> str:
+        if job.state in _WAITING and job.id not in self._table.successions.successors:
+            return f"job {jobid.encode(job.id)} has run or been changed meanwhile; try again"
+        return str(self._no_longer_waits(job.id))
 
     def _no_longer_waits(self, job: int) -> ConflictError:
         state = "has started" if job in self._table.active else "has ended"
         if job in self._table.successions.successors:
             state = "may have started on a node that does not answer"
         return NotApplicableError(f"job {jobid.encode(job)} {state}; only a waiting job can change")
+
+
+def _standing(job: Job) -> int:
+    """Return how far forward a waiting job stands, but for its age."""
+    return -1 if job.state is JobState.DEPEND or job.dependencies else job.urgency
+
+
+def _from_the_back(standings: Mapping[int, int]) -> list[int]:
+    """Return the jobs newest first. If passes come between them, the least urgent go first."""
+    jobs = sorted(standings, reverse=True)
+    return sorted(jobs, key=standings.__getitem__) if len(jobs) > MOST_AT_ONCE else jobs

@@ -142,18 +142,21 @@ class JobService:
 
     async def cancel(self, caller: Caller, id: str) -> views.JobView:
         """Cancel the job. That is harmless if it has ended."""
-        return await self._change(caller, id, Changes.cancel)
+        return await self._change(caller, self._lookup.owned_job(caller, id), Changes.cancel)
 
     async def release(self, caller: Caller, id: str) -> views.JobView:
         """Give a held job back its urgency, or confirm a job that a backup has brought back."""
-        return await self._change(caller, id, Changes.release)
+        return await self._change(caller, self._lookup.owned_job(caller, id), Changes.release)
 
     async def update(
         self, caller: Caller, id: str, urgency: int | None = None, duration: float | None = None
     ) -> views.JobView:
         """Change a waiting job's urgency, its time limit, or both."""
+        job = self._lookup.owned_job(caller, id)
+        if urgency is not None and urgency > job.public["urgency"]:  # whatever its state
+            self._lookup.check_urgency(caller, urgency, job.parent)
         update = partial(Changes.update, urgency=urgency, duration=duration)
-        return await self._change(caller, id, update)
+        return await self._change(caller, job, update)
 
     async def failures(self, caller: Caller, instance: str | None = None) -> views.FailuresView:
         """Return the jobs of an instance that did not complete, if a script answers for them."""
@@ -217,12 +220,12 @@ class JobService:
             pause = min(pause * 2, _LAST_POLL_SECONDS)
 
     async def _change(
-        self, caller: Caller, id: str, change: Callable[[Changes, JobRecord], None]
+        self, caller: Caller, job: JobRecord, change: Callable[[Changes, JobRecord], None]
     ) -> views.JobView:
-        change(changes := self._changes_by(caller), self._lookup.owned_job(caller, id))
+        change(changes := self._changes_by(caller), job)
         for why in (await changes.make()).values():
             raise errors.ConflictError(why)
-        return self._view(caller, self._lookup.any_job(caller, id))
+        return self._view(caller, self._lookup.any_job(caller, job.public["id"]))
 
 
 def _failure_view(failure: Failure) -> views.FailureView:

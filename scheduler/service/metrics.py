@@ -39,7 +39,7 @@ async def scrape(table: JobTable, counters: Counters, hub: Hub, now: float) -> b
 
 async def _jobs(table: JobTable, now: float) -> AsyncIterator[Metric]:
     queues = table.top.scheduler.view.rules.queues
-    counts, first = await metrics.count_jobs(table.active.values(), queues)
+    counts, first = await metrics.count_jobs(table.active, queues)
     jobs = _gauge("jobs", "Active jobs, nested ones too.", ("state", "queue"))
     for queue in ("", *queues):
         for state in metrics.JOB_STATES:

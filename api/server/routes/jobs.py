@@ -118,7 +118,7 @@ async def cancel_jobs(
     """Cancel those that are active. If any is not yours, none is: the 403 has `forbidden`.
 
     Waiting jobs go first and the newest first, so none starts or fails because another has gone.
-    Many take several commits, and the reply comes after the last.
+    Up to 1,000 are one commit. More take several, and the reply comes after the last.
     """
     return _streamed(await services.selections.cancel(caller, asked.selection, query.instance))
 
@@ -127,7 +127,7 @@ async def cancel_jobs(
 async def hold_jobs(
     services: Services, caller: Caller, query: InstanceQuery, asked: SelectionRequest
 ) -> JsonStream[views.HeldView]:
-    """Hold those that wait, the newest first. Rights are as for a cancel.
+    """Hold those that wait, from the back of the queue. Rights are as for a cancel.
 
     A job that cannot be changed has a `refusal`. A tag passes over the jobs that do not wait.
     """

@@ -82,7 +82,7 @@ def test_a_queue_that_the_config_lacks_gets_no_label():
     for job in jobs[:12_000]:
         job.state = JobState.DEPEND
 
-    counts, first = asyncio.run(metrics.count_jobs(jobs, ["q24000"]))
+    counts, first = asyncio.run(metrics.count_jobs(dict(enumerate(jobs)), ["q24000"]))
 
     assert counts == {("depend", ""): 12_000, ("sched", ""): 12_999, ("sched", "q24000"): 1}
     assert first == 12_000

@@ -21,6 +21,7 @@ ONE, MANY, WHOLE_BUDGET = request("slot>core"), 300, agenda._TURN_BUDGET
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
     monkeypatch.setattr(agenda, "_TURN_BUDGET", 100)
+    monkeypatch.setattr(events, "MOST_AT_ONCE", MANY // 2)
 
 
 def many(bench, **options):
@@ -105,6 +106,15 @@ def test_no_turn_changes_more_than_a_few_jobs(cause):
 
     assert max(map(len, changed)) < 20
     assert len({job for turn in changed for job in turn}) >= MANY
+
+
+def test_a_cancel_of_few_enough_jobs_is_one_commit_however_short_the_turns():
+    bench = Bench(machine(1))
+    ids = [job.id for job in many(bench)[: MANY // 2]]
+
+    first, *_ = turns(bench, events.ForEach(ids[::-1], JobCanceled(0, 0, 0, "root")))
+
+    assert {command.job.id for command in first if isinstance(command, Record)} == set(ids)
 
 
 def test_a_pass_opens_only_a_few_instances_and_later_passes_the_rest():

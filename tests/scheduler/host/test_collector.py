@@ -18,7 +18,7 @@ def time(monkeypatch):
     monkeypatch.setattr(collector, "_YOUNG_OBJECTS", 100)
     monkeypatch.setattr(collector, "_OLD_OBJECTS", 500)
     monkeypatch.setattr(collector, "_PERIOD_SECONDS", 10)
-    monkeypatch.setattr(collector, "_LEAKED_BLOCKS", 10_000)
+    monkeypatch.setattr(collector, "_LEAKED_BYTES", 20 << 20)
     thresholds = gc.get_threshold()
     gc.collect()
     with VirtualTime() as time:
@@ -33,6 +33,7 @@ def time(monkeypatch):
 def test_what_lives_on_is_not_scanned_again_yet_its_cycles_do_not_leak(time):
     cycles = [Cycle() for _ in range(50_000)]
     first = weakref.ref(cycles[0])
+    cycles[0].body = b"x" * (40 << 20)
     assert len(gc.get_objects()) < 2000
 
     del cycles

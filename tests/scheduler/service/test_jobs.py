@@ -91,6 +91,8 @@ def test_a_release_gives_back_the_urgency_that_only_an_admin_could_give(rig, job
         rig.run(jobs.release(ADA, id))
     with pytest.raises(ConflictError, match="has started"):
         rig.run(jobs.update(ADA, running, urgency=0))
+    with pytest.raises(ForbiddenError):
+        rig.run(jobs.update(ADA, running, urgency=17))
 
 
 def test_a_new_time_limit_is_held_to_the_queues(rig, jobs):

@@ -1,10 +1,13 @@
 """Many jobs at once, with no HTTP, on a clock that the test drives."""
 
+from functools import partial
+
 import pytest
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core import agenda
-from skerry.scheduler.service import selections
+from skerry.scheduler.model import events
+from skerry.scheduler.service import changes, selections
 from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
 from skerry.scheduler.service.selections import EVERYONE, Selection
 from tests.scheduler.service.users import ADA, ADMIN, BOB, WHOLE_NODE, end, submit, submit_copies
@@ -21,6 +24,13 @@ def rig(in_process, monkeypatch):
 @pytest.fixture
 def many(rig):
     return rig.runtime.services.selections
+
+
+@pytest.fixture
+def one_a_turn(monkeypatch):
+    monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
+    for module in events, changes:
+        monkeypatch.setattr(module, "MOST_AT_ONCE", 1)
 
 
 async def whole(use_case):
@@ -100,8 +110,7 @@ def test_nothing_is_canceled_if_one_job_is_another_users(rig, many):
     assert rig.run(whole(many.cancel(ADMIN, SWEEP._replace(user="bob"))))["canceled"] == 1
 
 
-def test_no_job_starts_or_fails_because_another_was_canceled_first(rig, many, monkeypatch):
-    monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
+def test_no_job_starts_or_fails_because_another_was_canceled_first(rig, many, one_a_turn):
     running, waiting = submit_copies(rig, ADA, 2, WHOLE_NODE, tag=["sweep"])
     submit(rig, ADA, {"dependencies": [f"afterok:{waiting}"]}, tag=["sweep"])
 
@@ -148,8 +157,7 @@ def test_nothing_is_held_if_one_job_is_another_users(rig, many):
     assert urgencies(rig, own) == [16]
 
 
-def test_no_job_starts_because_another_was_held_sooner_or_released_later(rig, many, monkeypatch):
-    monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
+def test_no_job_starts_because_another_was_held_sooner_or_released_later(rig, many, one_a_turn):
     running = submit(rig, ADA, {"cores": 39})
     submit(rig, ADA, WHOLE_NODE, tag=["sweep"], urgency=8)
     small = submit_copies(rig, ADA, 3, tag=["sweep"], urgency=8)
@@ -161,3 +169,18 @@ def test_no_job_starts_because_another_was_held_sooner_or_released_later(rig, ma
     assert rig.run(whole(many.release(ADA, SWEEP)))["released"] == 5
 
     assert rig.nodes.jobs("launch") == [jobid.decode(running), jobid.decode(urgent)]
+
+
+@pytest.mark.parametrize("change", ["cancel", "hold", "update"])
+def test_no_job_starts_because_the_one_in_its_way_went_first(rig, many, one_a_turn, change):
+    running = submit(rig, ADA, {"cores": 39, "duration": 60})
+    wide = partial(submit, rig, ADA, WHOLE_NODE, urgency=9)
+    older, small = wide(), submit(rig, ADA, urgency=8)
+    if change == "update":
+        rig.run(whole(many.update(ADA, Selection.of_ids([older, small]), urgency=4)))
+    else:
+        asked = Selection.of_ids([small, wide()])
+        rig.run(many.cancel(ADA, Selection.of_ids([older])))
+        rig.run(whole(getattr(many, change)(ADA, asked)))
+
+    assert rig.nodes.jobs("launch") == [jobid.decode(running)]
