@@ -184,7 +184,7 @@ class Transitions:
         """Put on the agenda what may bring those jobs, of one instance, into its queue."""
         if len(jobs) == 1:
             self.agenda.then(partial(take, jobs[0]))
-        elif instance := self._table.instance(jobs[0].attributes.parent):
+        elif jobs and (instance := self._table.instance(jobs[0].attributes.parent)):
             self.agenda.add(Intake(jobs, instance.intakes).steps(take))
 
     def _arrive(self, job: Job) -> None:
@@ -428,6 +428,8 @@ class Transitions:
 
     def _stop(self, job: Job, at: float, reason: Reason, uid: int | None = None) -> None:
         if job.allocation is None:
+            if unmet := (dependencies := self._table.dependencies).unmet.get(job.id):
+                self.agenda.add(map(partial(dependencies.stop_waiting, job), unmet))
             self._table.withdraw(job)
             self._raise(job, at, reason, uid)
             self.agenda.then(partial(self._conclude, job, at))

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from math import inf
 from typing import NamedTuple
 
@@ -38,9 +39,8 @@ class Dependencies:
     def __init__(self, active: Mapping[int, Job]) -> None:
         self._active = active
         self.unmet: dict[int, dict[Dependency, None]] = {}
-        # By instance. Jobs that have ended stay until the verdict, which passes them over.
-        self._waiting: dict[Dependency, dict[int, list[Job]]] = {}
-        self._alarms: list[float] = []  # a heap of the times among those
+        self._waiting: dict[Dependency, dict[int, dict[int, Job]]] = {}  # by instance, and by id
+        self._alarms: list[float] = []  # a heap of the times that are or were among those
         self.namesakes = Namesakes(active)
 
     @property
@@ -66,22 +66,31 @@ class Dependencies:
             return _judged([job], dependency, outcomes.get(int(dependency.value)))
         elif dependency.scheme == "afterstart" and target.has_started:
             return Verdict([job], dependency)
-        self._waiting.setdefault(dependency, {}).setdefault(job.attributes.parent, []).append(job)
+        by_instance = self._waiting.setdefault(dependency, {})
+        by_instance.setdefault(job.attributes.parent, {})[job.id] = job
         return None
+
+    def stop_waiting(self, job: Job, dependency: Dependency) -> None:
+        """Let go of a job that has ended, since the verdict may be months away."""
+        by_instance, parent = self._waiting.get(dependency, {}), job.attributes.parent
+        if by_instance.get(parent, {}).pop(job.id, None) and not by_instance[parent]:
+            del by_instance[parent]
+            if not by_instance:
+                del self._waiting[dependency]
 
     def job_starts(self, job: Job) -> list[Verdict]:
         if not self._waiting:
             return []
         dependency = Dependency("afterstart", job.id)
-        return [Verdict(jobs, dependency) for jobs in self._waiting.pop(dependency, {}).values()]
+        return [Verdict(jobs, dependency) for jobs in self._pop_waiting(dependency)]
 
     def job_ends(self, job: Job) -> list[Verdict]:
         self.drop(job)
         verdicts = []
         for scheme in _SCHEMES if self._waiting else ():
-            if waiting := self._waiting.pop(dependency := Dependency(scheme, job.id), None):
-                outcome = outcome_of(job)
-                verdicts += [_judged(jobs, dependency, outcome) for jobs in waiting.values()]
+            if (dependency := Dependency(scheme, job.id)) in self._waiting:
+                outcome, waiting = outcome_of(job), self._pop_waiting(dependency)
+                verdicts += [_judged(jobs, dependency, outcome) for jobs in waiting]
         if (oldest := self.namesakes.remove(job)) is not None:
             verdicts.append(Verdict([self._active[oldest]], SINGLETON))
         return verdicts
@@ -91,16 +100,17 @@ class Dependencies:
         found: list[Job] = []
         for scheme in _SCHEMES:
             if waiting := self._waiting.get(Dependency(scheme, job.id)):
-                found += waiting.get(job.attributes.parent, ())[: most + 1]
+                found += islice(waiting.get(job.attributes.parent, {}).values(), most + 1)
         return None if len(found) > most or self.namesakes.is_watched(job) else found
 
     def due(self, now: float) -> Iterator[Verdict]:
         """Yield the verdicts of the times that have come. Those not asked for stay due."""
         while self.next_alarm <= now:
             dependency = Dependency("begin-time", self._alarms[0])
-            _, jobs = self._waiting[dependency].popitem()
-            if not self._waiting[dependency]:
-                del self._waiting[dependency]
+            by_instance = self._waiting.get(dependency)
+            jobs = list(by_instance.popitem()[1].values()) if by_instance else []
+            if not by_instance:
+                self._waiting.pop(dependency, None)
                 heapq.heappop(self._alarms)
             yield Verdict(jobs, dependency)
 
@@ -126,6 +136,9 @@ class Dependencies:
     def oldest_namesake(self, job: Job) -> int:
         """Return the oldest active job of that job's name, or its own id if there is none."""
         return self.namesakes.oldest(job)
+
+    def _pop_waiting(self, dependency: Dependency) -> list[list[Job]]:
+        return [list(jobs.values()) for jobs in self._waiting.pop(dependency, {}).values()]
 
 
 def jobs_among(dependencies: Iterable[Dependency]) -> Iterator[int]:

@@ -1,4 +1,5 @@
 import random
+import sys
 
 import pytest
 
@@ -138,3 +139,18 @@ def test_the_oldest_namesake_is_known_in_whatever_order_jobs_end():
         for job in bench.waiting:
             oldest = min(each.id for each in bench.waiting if each.attributes == job.attributes)
             assert bench.table.dependencies.oldest_namesake(job) == oldest
+
+
+def test_a_canceled_job_is_not_kept_until_what_it_waited_for_comes():
+    bench = Bench(machine())
+    after = [("afterok", held := bench.submit(ONE, urgency=0)), ("begin-time", 1000.0)]
+    plain, dependant = bench.submit(ONE, urgency=0), bench.submit(ONE, after=after)
+
+    for job in plain, dependant, held:
+        bench.cancel(job)
+        if job is dependant:
+            assert sys.getrefcount(dependant) == sys.getrefcount(plain) + 1  # which is `job`
+    later = bench.submit(ONE, after=after[1:])
+    bench.advance(1000)
+
+    assert later.state == "RUN"
