@@ -26,12 +26,19 @@ from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.store import steps
 from skerry.scheduler.store.codec import STATUS_COLUMNS, JobStatus
 from skerry.scheduler.store.database import LARGEST_ID
-from skerry.scheduler.store.reader import SUBMIT_COLUMNS, Reader, Submitted
+from skerry.scheduler.store.reader import SUBMIT_COLUMNS, Reader
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, LAST, WITH_SHARED, Span, as_json, as_spans
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
 _AT_ONCE = 100  # jobs or steps
 _MOST_FIRST_LINES = 4000  # of one job in one page; it has one for each of its dependencies
+_FIRST_NAMES = (
+    "submit",
+    "validate",
+    "dependency-add",
+    "depend",
+    "priority",
+)  # of a log's first lines
 
 _LOGGED = "user, submissions.parent, name, tags"
 _SUBMITTED = f"""
@@ -40,7 +47,7 @@ _SUBMITTED = f"""
 """
 _STEPPING = f"""
     SELECT jobs.id, {_LOGGED}, reason, {STATUS_COLUMNS}
-    FROM json_each(?) AS each CROSS JOIN jobs ON jobs.id = each.value {WITH_SHARED}
+    FROM json_each(:jobs) AS each CROSS JOIN jobs ON jobs.id = each.value {WITH_SHARED}
 """
 
 
@@ -92,15 +99,14 @@ class Page(NamedTuple):
     is_last: bool  # for now
 
 
-class _Submitted(Struct, frozen=True):
-    job: LoggedJob
-    first_lines: Submitted
+class _Submitted(Struct, frozen=True, gc=False):
+    job: int
+    row: tuple[Any, ...]  # of `_SUBMITTED`
 
 
-class _Stepped(Struct, frozen=True):
-    job: LoggedJob
+class _Stepped(Struct, frozen=True, gc=False):
     step: steps.Step
-    row: tuple[Any, ...]  # of `_STEPPING`
+    row: tuple[Any, ...] | None  # of `_STEPPING`; None if none of its lines has a wanted name
 
 
 Sink = Callable[[Line], None]
@@ -137,15 +143,18 @@ class Feed:
             among = [job for job in wanted.jobs if job <= LARGEST_ID]
         if wanted.jobs:
             spans = idset.runs(sorted(job for job in wanted.jobs if first_job <= job <= now.job))
-        merged = _in_order(self._submitted(spans), self._stepped(first_seq - 1, now.seq, among))
-        for count, each in enumerate(merged):
+        stepping = self._stepped(first_seq - 1, now.seq, among, wanted.names)
+        wants_first = not wanted.names or not wanted.names.isdisjoint(_FIRST_NAMES)
+        for count, each in enumerate(_in_order(self._submitted(spans), stepping)):
             if not count:  # However long the queries took to begin, a page gets somewhere.
                 time_slice.renew()
             if isinstance(each, _Stepped):
                 has_gap |= each.step.seq > _next_seq(cursor)
                 cursor = _read_step(cursor, each, wanted, sink)
-            else:
+            elif wants_first:
                 cursor = self._read_submission(cursor, each, wanted, sink)
+            else:
+                cursor = Cursor(cursor.store, each.job, 0, cursor.seq, cursor.seq_lines)
             if time_slice.is_over or (cursor.job_lines and isinstance(each, _Submitted)):
                 return Page(cursor, has_gap, is_last=False)
         has_gap |= now.seq >= _next_seq(cursor)
@@ -153,41 +162,44 @@ class Feed:
 
     def _submitted(self, spans: list[Span]) -> Iterator[_Submitted]:
         while spans := [(first, last) for first, last in spans if first <= last]:
-            asked = {"spans": as_spans(spans), "most": _AT_ONCE}
-            rows = self._db.execute(_SUBMITTED, asked).fetchall()
+            rows = self._rows(_SUBMITTED, {"spans": as_spans(spans), "most": _AT_ONCE})
             for row in rows:
-                shared, first_lines = _logged(*row[2:6]), row[6:]
                 for job in range(row[0], row[1] + 1):
-                    yield _Submitted(LoggedJob(job, *shared), first_lines)
+                    yield _Submitted(job, row)
             if len(rows) < _AT_ONCE:
                 return
             spans = [(max(first, rows[-1][1] + 1), last) for first, last in spans]
 
-    def _stepped(self, seq: int, last: int, among: list[int] | None) -> Iterator[_Stepped]:
-        db = self._db
+    def _stepped(
+        self, seq: int, last: int, among: list[int] | None, names: Set[str]
+    ) -> Iterator[_Stepped]:
+        # Searching a step's text costs far less than parsing it, or than finding its job.
+        has_name = re.compile("|".join(f'"{re.escape(name)}"' for name in names).encode()).search
         while seq < last:
             if among is None:
-                found = steps.after(db, seq, _AT_ONCE)
+                found = steps.after(self._db, seq, _AT_ONCE)
             else:
-                found = steps.of_jobs(db, among, seq, _AT_ONCE)
+                found = steps.of_jobs(self._db, among, seq, _AT_ONCE)
             if not found:
                 return
-            rows = db.execute(_STEPPING, (as_json({step.job for step in found}),))
-            rows.row_factory = None
-            jobs = {row[0]: (LoggedJob(row[0], *_logged(*row[1:5])), row) for row in rows}
+            jobs = as_json({step.job for step in found if has_name(step.lines)})
+            rows = {row[0]: row for row in self._rows(_STEPPING, {"jobs": jobs})}
             for step in found:
-                job, row = jobs[step.job]
-                yield _Stepped(job, step, row)
+                yield _Stepped(step, rows.get(step.job))
             seq = found[-1].seq
+
+    def _rows(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
+        rows = self._db.execute(sql, values)
+        rows.row_factory = None
+        return rows.fetchall()
 
     def _read_submission(
         self, before: Cursor, submitted: _Submitted, wanted: Wanted, sink: Sink
     ) -> Cursor:
-        (store, last, read, seq, seq_lines), job = before, submitted.job
-        if wanted.accepts(job):
+        (store, last, read, seq, seq_lines), row = before, submitted.row
+        if wanted.accepts(job := LoggedJob(submitted.job, *row[2:5], _tags(row[5]))):
             read = read if job.id == last else 0
-            rest = self._reader.first_entries(submitted.first_lines, read)
-            entries = list(islice(rest, _MOST_FIRST_LINES + 1))
+            entries = list(islice(self._reader.first_entries(row[6:], read), _MOST_FIRST_LINES + 1))
             for number, entry in enumerate(entries[:_MOST_FIRST_LINES], 1):
                 if not wanted.names or entry["name"] in wanted.names:
                     lines = read + number if number < len(entries) else 0
@@ -199,8 +211,8 @@ class Feed:
 
 def _read_step(before: Cursor, stepped: _Stepped, wanted: Wanted, sink: Sink) -> Cursor:
     store, last, job_lines, seq, read = before
-    job, step, row = stepped.job, stepped.step, stepped.row
-    if wanted.accepts(job):
+    step, row = stepped.step, stepped.row
+    if row and wanted.accepts(job := LoggedJob(*row[:4], _tags(row[4]))):
         entries = steps.entries_of(step.lines)
         for entry, lines in _unread(entries, read if step.seq == seq else 0, wanted.names):
             ending = None
@@ -211,8 +223,8 @@ def _read_step(before: Cursor, stepped: _Stepped, wanted: Wanted, sink: Sink) ->
 
 
 @lru_cache(maxsize=64)
-def _logged(user: str, parent: int, name: str, tags: str | None) -> tuple[str, int, str, list[str]]:
-    return user, parent, name, orjson.loads(tags) if tags else []
+def _tags(stored: str | None) -> list[str]:
+    return orjson.loads(stored) if stored else []
 
 
 def _next_seq(cursor: Cursor) -> int:
@@ -234,7 +246,7 @@ def _in_order(
     """Merge them by time. Whatever the clocks said, a job is submitted before its steps."""
     submitted = next(submissions, None)
     for stepped in stepping:
-        while submitted and (submitted.job.id <= stepped.job.id or _is_older(submitted, stepped)):
+        while submitted and (submitted.job <= stepped.step.job or _is_older(submitted, stepped)):
             yield submitted
             submitted = next(submissions, None)
         yield stepped
@@ -245,4 +257,4 @@ def _in_order(
 
 def _is_older(submitted: _Submitted, stepped: _Stepped) -> bool:
     entry: LogEntry = orjson.loads(stepped.step.lines.partition(b"\n")[0])
-    return submitted.first_lines[0] <= entry["timestamp"]
+    return submitted.row[6] <= entry["timestamp"]

@@ -10,6 +10,7 @@ from skerry.jobspec import jobid
 from skerry.scheduler.daemon import placement
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
+from skerry.scheduler.model.eventlog import EVENT_NAMES
 from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.submission import Idempotency, User
 from skerry.scheduler.store import codec, ended, feed, search, steps, writer
@@ -222,8 +223,8 @@ class History:
         reader, rng = self.rig.store.reader, self.rng
         stream, only = Feed(reader), set(rng.sample(list(self.jobs), len(self.jobs) // 8))
 
-        def lines_after(cursor):
-            wanted, lines = Wanted(lambda job: job.id in (only or [job.id]), set(), only), []
+        def lines_after(cursor, names=frozenset()):
+            wanted, lines = Wanted(lambda job: job.id in (only or [job.id]), names, only), []
             while not (page := stream.read(cursor, wanted, TimeSlice(-1), lines.append)).is_last:
                 cursor = page.cursor
             return lines
@@ -233,6 +234,9 @@ class History:
             for id in only or self.jobs:
                 log = list(map(orjson.loads, reader.eventlog(id).splitlines()))
                 assert [line.entry for line in lines if line.job.id == id] == log
+            for names in {rng.choice(EVENT_NAMES)}, {"start", "clean"}, {"dependency-add"}:
+                named = [line for line in lines if line.entry["name"] in names]
+                assert lines_after(stream.start, names) == named
             if lines:
                 position = rng.randrange(len(lines))
                 rest = lines_after(lines[position].cursor)
