@@ -59,8 +59,7 @@ SET_PROGRESS = """
     result = excluded.result, status = excluded.status, t_inactive = excluded.t_inactive,
     reason = excluded.reason, notes = excluded.notes, usage = excluded.usage
 """
-# These two do the same in half the time, for a job that `is_uneventful`: one if it has just been
-# placed, and the other later, when its row and its entry in the index are there already.
+# This does the same in half the time, for a job that has just been placed and `is_uneventful`.
 SET_PLACED = """
     INSERT INTO jobs (
         id, started, t_run, open_ranks, memo, has_started, jobspec, t_submit, deadline,
@@ -69,10 +68,6 @@ SET_PLACED = """
     ON CONFLICT (id) DO UPDATE SET
     more = 0, started = ?2, t_run = ?3, open_ranks = ?4, memo = excluded.memo, has_started = ?2,
     deadline = excluded.deadline, grant = ?9, node = ?10, rank = ?11, state = 'RUN', attempt = 1
-"""
-SET_RUNNING = """
-    UPDATE jobs SET started = ?2, t_run = ?3, open_ranks = ?4, memo = nullif(?5, ''),
-    has_started = ?2 WHERE id = ?1
 """
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
@@ -219,16 +214,19 @@ def is_uneventful(job: JobSnapshot) -> bool:
     return is_first and job.status is None and not (job.reason or job.notes or job.usage)
 
 
-def encode_running(job: JobSnapshot, memo: Memo) -> tuple[object, ...]:
-    """Return the values for `SET_RUNNING`, which are the first for `SET_PLACED`."""
-    stored = _encode_memo(memo, job.t_submit)
-    return job.id, 1 if job.started else 0, job.t_run, *job.open_ranks, stored
-
-
 def encode_placed(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object, ...]:
     """Return the values for `SET_PLACED`."""
-    deadline = "" if job.deadline == inf else job.deadline
-    return *encode_running(job, memo), job.jobspec_id, job.t_submit, deadline, *place
+    return (
+        job.id,
+        1 if job.started else 0,
+        job.t_run,
+        *job.open_ranks,
+        _encode_memo(memo, job.t_submit),
+        job.jobspec_id,
+        job.t_submit,
+        "" if job.deadline == inf else job.deadline,
+        *place,
+    )
 
 
 def encode_progress(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object, ...]:

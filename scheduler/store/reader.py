@@ -261,12 +261,7 @@ class Reader:
 
     async def read_eventlog(self, job: int) -> bytes:
         """Return what `eventlog` does. Other requests are answered meanwhile."""
-        pieces, time_slice = [], TimeSlice()
-        for piece in self._eventlog(job):
-            pieces.append(piece)
-            if time_slice.is_over:
-                await time_slice.pause()
-        return b"".join(pieces)
+        return b"".join([piece async for piece in TimeSlice().paced(self._eventlog(job))])
 
     def _eventlog(self, job: int) -> Iterator[bytes]:
         """Yield a job's event log in pieces, between which the store may change."""

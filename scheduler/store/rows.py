@@ -8,7 +8,6 @@ Span = tuple[int, int]  # the first and the last of some consecutive ids
 
 # A job's state, or its result once it has ended. SQLite uses the index only for this very text.
 STANDING = "CASE state WHEN 'INACTIVE' THEN jobs.result ELSE state END"
-IS_RUNNING = f"{STANDING} IN ('RUN', 'CLEANUP')"
 IS_ACTIVE = f"{STANDING} IN ('DEPEND', 'SCHED', 'RUN', 'CLEANUP')"
 
 URGENCY = "coalesce(jobs.urgency, submissions.urgency)"

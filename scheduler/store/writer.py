@@ -1,7 +1,7 @@
 """Writing jobs, and the core's other facts, to the store."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, groupby, islice, starmap
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import assert_never
 
@@ -10,15 +10,13 @@ import orjson
 
 from skerry.jobspec import idset
 from skerry.scheduler.model import commands
-from skerry.scheduler.model.job import Dependency, Job, JobSnapshot, Memo
+from skerry.scheduler.model.job import Dependency, Job
 from skerry.scheduler.model.submission import Submission
 from skerry.scheduler.store import codec, steps
 from skerry.scheduler.store.database import Database
-from skerry.scheduler.store.grants import NO_PLACE, Attempt, GrantTable, Place, Placed
+from skerry.scheduler.store.grants import NO_PLACE, Attempt, GrantTable, Placed
 from skerry.scheduler.store.reader import STAGED
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_json, as_spans
-
-_Change = tuple[JobSnapshot, Memo, Place]
 
 _ROWS_A_STATEMENT = 100  # Old versions of SQLite bind 999 values at most.
 _MEMBERS_A_ROW = 1000  # To read one member's values is to decode its whole row.
@@ -32,6 +30,7 @@ _ADD_RUNS = f"""
     CASE WHEN json_extract(CAST(terms AS TEXT), '$.depends') THEN 'DEPEND' ELSE 'SCHED' END, ?
     FROM templates WHERE id BETWEEN ? AND ?
 """
+_SET_RUN = f"REPLACE INTO {_RUN} VALUES (?, ?, ?, ?, ?)"
 _ADD_NESTING = """
     INSERT INTO nesting SELECT ?1, ?2 UNION ALL SELECT owner, ?2 FROM nesting
     WHERE submission = (SELECT max(id) FROM submissions WHERE id <= ?1)
@@ -169,31 +168,27 @@ class Writer:
             attempt, reason = (each.job, each.attempt), orjson.dumps(each.reason)
             outcome = each.t_run, each.t_end, each.status, str(each.result), reason
             self._db.execute(_ADD_ATTEMPT, (*attempt, *outcome, *place_of(attempt, NO_PLACE)))
-        running, logged = [], {}
-        new, others = list[_Change](), list[_Change]()
+        started, others, logged = [], [], {}
         for record in records:
-            job, entries = record.job, record.entries
+            job = record.job
             place = place_of((job.id, job.attempt), NO_PLACE)
-            is_uneventful = codec.is_uneventful(job)
-            if is_uneventful and place is NO_PLACE:
-                running.append(codec.encode_running(job, record.memo))
+            if place[1] and codec.is_uneventful(job):
+                started.append(codec.encode_placed(job, record.memo, place))
             else:
-                (new if is_uneventful and place[1] else others).append((job, record.memo, place))
-            if entries:
-                logged[job.id] = entries
-        self._execute_many(codec.SET_RUNNING, running)
-        if new or others:
-            rest = self._rest_of_runs(sorted([job.id for job, _, _ in new + others]))
-            self._execute_many(codec.SET_PLACED, list(starmap(codec.encode_placed, new)))
-            self._execute_many(codec.SET_PROGRESS, list(starmap(codec.encode_progress, others)))
-            # Last, so that the others are mostly appended, which splits no page.
-            self._execute_many(f"REPLACE INTO {_RUN} VALUES (?, ?, ?, ?, ?)", rest)
+                others.append(codec.encode_progress(job, record.memo, place))
+            if record.entries:
+                logged[job.id] = record.entries
+        rest = self._rest_of_runs(sorted([record.job.id for record in records]))
+        # The rest comes last, so that the others are mostly added at the end, and split no page.
+        for sql, rows in (
+            (codec.SET_PLACED, started),
+            (codec.SET_PROGRESS, others),
+            (_SET_RUN, rest),
+        ):
+            if rows:
+                self._db.executemany(sql, rows)
         if logged:
             steps.append(self._db, logged)
-
-    def _execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
-        if rows:
-            self._db.executemany(sql, rows)
 
     def _rest_of_runs(self, jobs: Sequence[int]) -> list[tuple[object, ...]]:
         """Return rows for what is left of the runs that these jobs are in, without them."""
