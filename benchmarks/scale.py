@@ -22,15 +22,15 @@ LAUNCHES = 1000
 def multiply_history(path: Path) -> None:
     with closing(sqlite3.connect(path)) as database, database:
         ((first, last),) = database.execute("SELECT min(id), max(id) FROM jobs")
-        ((steps,),) = database.execute("SELECT max(seq) FROM events")
-        shifts = [((last - first + 1) * n, steps * n) for n in range(1, FINISHED // SEEDS)]
+        ((last_seq,),) = database.execute("SELECT max(seq) FROM events")
+        shifts = [((last - first + 1) * n, last_seq * n) for n in range(1, FINISHED // SEEDS)]
         listed = "(SELECT json_group_array(value + ?1) FROM json_each(jobs))"
         for table, changed in {
             "submissions": {"id": "id + ?1", "last": "last + ?1"},
             "templates": {"id": "id + ?1", "last": "last + ?1", "submission": "submission + ?1"},
             "jobspecs": {"id": "id + ?1"},
             "jobs": {"id": "id + ?1", "jobspec": "jobspec + ?1"},
-            "steps": {"job": "job + ?1", "seq": "seq + ?2"},
+            "appends": {"job": "job + ?1", "seq": "seq + ?2"},
             "events": {"seq": "seq + ?2", "jobs": listed},
         }.items():
             names = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]

@@ -37,7 +37,7 @@ class Retention:
     ) -> None:
         self._store, self._clock, self._state, self._is_behind = store, clock, state, is_behind
         self._seconds, self._jobs = inf if seconds is None else seconds, jobs
-        self._done_with = 0  # no job that is still here ended by this step
+        self._done_with = 0  # no job that is still here ended by this append
 
     async def run(self) -> None:
         saved_at = self._clock.monotonic()

@@ -73,7 +73,7 @@ class SubmissionService:
         submission = self._submission(caller, bulk, options, retry, "/v1/jobs")
         (id,) = await self._submit(submission, bulk)
         # Those that shared its commit are about to be answered too.
-        changes = self._store.database.total_changes
+        changes = self._store.reader.revision
         if id not in self._records or changes != self._records_as_of:
             self._records = self._store.reader.jobs_from(id, _READ_AT_ONCE)
             self._records_as_of = changes

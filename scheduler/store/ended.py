@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import orjson
 
-from skerry.scheduler.store import steps
+from skerry.scheduler.store import appends
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import era_of
 from skerry.scheduler.store.rows import IS_ACTIVE, Span, as_json
 
 # Of one transaction. Each takes about 10 ms at worst.
-_MOST_STEPS = 500
+_MOST_APPENDS = 500
 _MOST_GRANTS = 2000
 _MOST_TAGS = 1000
 _MOST_BYTES = 4 << 20  # of jobspecs and grants, which some builds of SQLite write zeros over
 
 _ENDED = """
-    SELECT (SELECT max(seq) FROM steps WHERE job = jobs.id), jobs.id, t_inactive, jobspec,
+    SELECT (SELECT max(seq) FROM appends WHERE job = jobs.id), jobs.id, t_inactive, jobspec,
     submission, tags, length(document),
     CASE WHEN node IS NULL THEN (
         SELECT length(placement) + length(record) FROM grants WHERE grants.id = jobs.grant
@@ -47,7 +47,7 @@ _HAS_NO_JOB = "NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id BETWEEN own.id AND o
 class EndedJob(NamedTuple):
     """What it takes to judge a job's age, and to remove the job."""
 
-    seq: int  # its last step
+    seq: int  # its last append
     id: int
     t_inactive: float
     jobspec_id: int
@@ -55,10 +55,10 @@ class EndedJob(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The jobs that ended in a stretch of steps, in an order that no clock upsets."""
+    """The jobs that ended in a stretch of appends, in an order that no clock upsets."""
 
     jobs: list[EndedJob]  # as many as one transaction can remove
-    seq: int  # the last of those steps
+    seq: int  # the last of those appends
 
 
 def count(database: Database) -> int:
@@ -68,11 +68,12 @@ def count(database: Database) -> int:
 
 
 def after(database: Database, seq: int) -> Stretch | None:
-    """Return the stretch that follows that step, or None if nothing does."""
-    if not (found := steps.after(database, seq, _MOST_STEPS)):
+    """Return the stretch that follows that append, or None if nothing does."""
+    if not (found := appends.after(database, seq, _MOST_APPENDS)):
         return None
     jobs, last, tags, size = list[EndedJob](), found[-1].seq, 0, 0
-    for row in database.execute(_ENDED, (as_json(list({step.job for step in found})),)).fetchall():
+    candidates = as_json({append.job for append in found})
+    for row in database.execute(_ENDED, (candidates,)).fetchall():
         job, (listed, document, grant) = EndedJob(*row[:5]), row[5:]
         if job.seq > last:
             break
@@ -89,16 +90,16 @@ def after(database: Database, seq: int) -> Stretch | None:
 
 def remove(database: Database, jobs: Sequence[EndedJob]) -> Iterator[None]:
     """Delete the jobs, and what they share with the last of them. Yield between transactions."""
-    ids, most = as_json([job.id for job in jobs]), _MOST_STEPS + len(jobs)
-    sql, last_steps = f"SELECT * FROM steps WHERE job {_AMONG} LIMIT ?2", {j.seq for j in jobs}
+    ids, most = as_json([job.id for job in jobs]), _MOST_APPENDS + len(jobs)
+    sql, last_appends = f"SELECT * FROM appends WHERE job {_AMONG} LIMIT ?2", {j.seq for j in jobs}
     while len(own := [(job, seq) for job, seq in database.execute(sql, (ids, most))]) == most:
-        # A job must keep its last step, by which it is found again after a crash.
-        earlier = [step for step in own if step[1] not in last_steps]
-        database.transact(partial(steps.erase, database, earlier))
+        # A job must keep its last append, by which it is found again after a crash.
+        earlier = [append for append in own if append[1] not in last_appends]
+        database.transact(partial(appends.erase, database, earlier))
         yield
 
     def write() -> list[Span]:
-        steps.erase(database, own)
+        appends.erase(database, own)
         _delete_jobs(database, jobs, ids)
         return _delete_grants(database, list({era_of(job.id) for job in jobs}))
 

@@ -1,10 +1,10 @@
 """The event logs of all jobs as one sequence, read from any point.
 
 It merges two sequences that only grow at their ends: the jobs, which stand for each log's first
-lines, and the steps. So a point in it is a point in each, and a submission needs no extra write.
+lines, and the appends. So a point in it is a point in each, and a submission needs no extra write.
 
-Retention leaves holes. A job's steps come after its submission and it has at least one, so whatever
-was deleted ahead of a cursor shows as a hole in the numbering of the steps.
+Retention leaves holes. A job's appends come after its submission and it has at least one, so
+whatever was deleted ahead of a cursor shows as a hole in the numbering of the appends.
 """
 
 import re
@@ -23,14 +23,14 @@ from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import ForeignCursorError
 from skerry.scheduler.model.eventlog import LogEntry
 from skerry.scheduler.model.reason import Reason
-from skerry.scheduler.store import steps
+from skerry.scheduler.store import appends
 from skerry.scheduler.store.codec import STATUS_COLUMNS, JobStatus
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.reader import SUBMIT_COLUMNS, Reader
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, LAST, WITH_SHARED, Span, as_json, as_spans
 
 _CURSOR = re.compile(r"([0-9a-f]{1,8})" + 4 * r"-([0-9a-f]{1,16})")
-_AT_ONCE = 100  # jobs or steps
+_AT_ONCE = 100  # jobs or appends
 _MOST_FIRST_LINES = 4000  # of one job in one page; it has one for each of its dependencies
 _FIRST_NAMES = (
     "submit",
@@ -45,14 +45,14 @@ _SUBMITTED = f"""
     SELECT {FIRST}, {LAST}, {_LOGGED}, {SUBMIT_COLUMNS} FROM {IN_SPANS} {WITH_SHARED}
     LIMIT :most
 """
-_STEPPING = f"""
+_APPENDING = f"""
     SELECT jobs.id, {_LOGGED}, reason, {STATUS_COLUMNS}
     FROM json_each(:jobs) AS each CROSS JOIN jobs ON jobs.id = each.value {WITH_SHARED}
 """
 
 
 class Cursor(NamedTuple):
-    """The last job and the last step read and, for one read only in part, how many of its lines."""
+    """The last job and append that were read and, of one read in part, how many lines."""
 
     store: int
     job: int = 0
@@ -104,9 +104,9 @@ class _Submitted(Struct, frozen=True, gc=False):
     row: tuple[Any, ...]  # of `_SUBMITTED`
 
 
-class _Stepped(Struct, frozen=True, gc=False):
-    step: steps.Step
-    row: tuple[Any, ...] | None  # of `_STEPPING`; None if none of its lines has a wanted name
+class _Appended(Struct, frozen=True, gc=False):
+    append: appends.Append
+    row: tuple[Any, ...] | None  # of `_APPENDING`; None if none of its lines has a wanted name
 
 
 Sink = Callable[[Line], None]
@@ -143,14 +143,14 @@ class Feed:
             among = [job for job in wanted.jobs if job <= LARGEST_ID]
         if wanted.jobs:
             spans = idset.runs(sorted(job for job in wanted.jobs if first_job <= job <= now.job))
-        stepping = self._stepped(first_seq - 1, now.seq, among, wanted.names)
+        appending = self._appended(first_seq - 1, now.seq, among, wanted.names)
         wants_first = not wanted.names or not wanted.names.isdisjoint(_FIRST_NAMES)
-        for count, each in enumerate(_in_order(self._submitted(spans), stepping)):
+        for count, each in enumerate(_in_order(self._submitted(spans), appending)):
             if not count:  # However long the queries took to begin, a page gets somewhere.
                 time_slice.renew()
-            if isinstance(each, _Stepped):
-                has_gap |= each.step.seq > _next_seq(cursor)
-                cursor = _read_step(cursor, each, wanted, sink)
+            if isinstance(each, _Appended):
+                has_gap |= each.append.seq > _next_seq(cursor)
+                cursor = _read_append(cursor, each, wanted, sink)
             elif wants_first:
                 cursor = self._read_submission(cursor, each, wanted, sink)
             else:
@@ -170,22 +170,22 @@ class Feed:
                 return
             spans = [(max(first, rows[-1][1] + 1), last) for first, last in spans]
 
-    def _stepped(
+    def _appended(
         self, seq: int, last: int, among: list[int] | None, names: Set[str]
-    ) -> Iterator[_Stepped]:
-        # Searching a step's text costs far less than parsing it, or than finding its job.
+    ) -> Iterator[_Appended]:
+        # Searching an append's text costs far less than parsing it, or than finding its job.
         has_name = re.compile("|".join(f'"{re.escape(name)}"' for name in names).encode()).search
         while seq < last:
             if among is None:
-                found = steps.after(self._db, seq, _AT_ONCE)
+                found = appends.after(self._db, seq, _AT_ONCE)
             else:
-                found = steps.of_jobs(self._db, among, seq, _AT_ONCE)
+                found = appends.of_jobs(self._db, among, seq, _AT_ONCE)
             if not found:
                 return
-            jobs = as_json({step.job for step in found if has_name(step.lines)})
-            rows = {row[0]: row for row in self._rows(_STEPPING, {"jobs": jobs})}
-            for step in found:
-                yield _Stepped(step, rows.get(step.job))
+            jobs = as_json({append.job for append in found if has_name(append.lines)})
+            rows = {row[0]: row for row in self._rows(_APPENDING, {"jobs": jobs})}
+            for append in found:
+                yield _Appended(append, rows.get(append.job))
             seq = found[-1].seq
 
     def _rows(self, sql: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
@@ -197,7 +197,7 @@ class Feed:
         self, before: Cursor, submitted: _Submitted, wanted: Wanted, sink: Sink
     ) -> Cursor:
         (store, last, read, seq, seq_lines), row = before, submitted.row
-        if wanted.accepts(job := LoggedJob(submitted.job, *row[2:5], _tags(row[5]))):
+        if wanted.accepts(job := LoggedJob(submitted.job, row[2], row[3], row[4], _tags(row[5]))):
             read = read if job.id == last else 0
             entries = list(islice(self._reader.first_entries(row[6:], read), _MOST_FIRST_LINES + 1))
             for number, entry in enumerate(entries[:_MOST_FIRST_LINES], 1):
@@ -209,17 +209,17 @@ class Feed:
         return Cursor(store, job.id, 0, seq, seq_lines)
 
 
-def _read_step(before: Cursor, stepped: _Stepped, wanted: Wanted, sink: Sink) -> Cursor:
+def _read_append(before: Cursor, appended: _Appended, wanted: Wanted, sink: Sink) -> Cursor:
     store, last, job_lines, seq, read = before
-    step, row = stepped.step, stepped.row
-    if row and wanted.accepts(job := LoggedJob(*row[:4], _tags(row[4]))):
-        entries = steps.entries_of(step.lines)
-        for entry, lines in _unread(entries, read if step.seq == seq else 0, wanted.names):
+    append, row = appended.append, appended.row
+    if row and wanted.accepts(job := LoggedJob(append.job, row[1], row[2], row[3], _tags(row[4]))):
+        entries = appends.entries_of(append.lines)
+        for entry, lines in _unread(entries, read if append.seq == seq else 0, wanted.names):
             ending = None
             if entry["name"] == "clean":
                 ending = JobStatus(job.id, *row[6:]), orjson.loads(row[5] or "null")
-            sink(Line(job, entry, Cursor(store, last, job_lines, step.seq, lines), ending))
-    return Cursor(store, last, job_lines, step.seq, 0)
+            sink(Line(job, entry, Cursor(store, last, job_lines, append.seq, lines), ending))
+    return Cursor(store, last, job_lines, append.seq, 0)
 
 
 @lru_cache(maxsize=64)
@@ -241,20 +241,24 @@ def _unread(entries: list[LogEntry], read: int, names: Set[str]) -> list[tuple[L
 
 
 def _in_order(
-    submissions: Iterator[_Submitted], stepping: Iterator[_Stepped]
-) -> Iterator[_Submitted | _Stepped]:
-    """Merge them by time. Whatever the clocks said, a job is submitted before its steps."""
+    submissions: Iterator[_Submitted], appending: Iterator[_Appended]
+) -> Iterator[_Submitted | _Appended]:
+    """Merge them by time."""
     submitted = next(submissions, None)
-    for stepped in stepping:
-        while submitted and (submitted.job <= stepped.step.job or _is_older(submitted, stepped)):
+    for appended in appending:
+        while submitted and _comes_first(submitted, appended.append):
             yield submitted
             submitted = next(submissions, None)
-        yield stepped
+        yield appended
     if submitted:
         yield submitted
         yield from submissions
 
 
-def _is_older(submitted: _Submitted, stepped: _Stepped) -> bool:
-    entry: LogEntry = orjson.loads(stepped.step.lines.partition(b"\n")[0])
-    return submitted.row[6] <= entry["timestamp"]
+def _comes_first(submitted: _Submitted, append: appends.Append) -> bool:
+    """Whatever the clocks said, a job is submitted before anything is appended to its log."""
+    if submitted.job <= append.job:
+        return True
+    t_submit: float = submitted.row[6]
+    entry: LogEntry = orjson.loads(append.lines.partition(b"\n")[0])
+    return t_submit <= entry["timestamp"]

@@ -17,7 +17,7 @@ from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
 from skerry.scheduler.model.job import Dependency, Failure, Outcome, Result, exit_code
 from skerry.scheduler.model.views.jobs import AttemptView
-from skerry.scheduler.store import codec, search, steps
+from skerry.scheduler.store import appends, codec, search
 from skerry.scheduler.store.codec import STATUS_COLUMNS, JobRecord, JobStatus
 from skerry.scheduler.store.database import LARGEST_ID
 from skerry.scheduler.store.grants import decode_placement
@@ -36,7 +36,7 @@ from skerry.scheduler.store.rows import (
 )
 from skerry.scheduler.store.search import JobQuery
 
-_STEPS_AT_ONCE = 200  # of one event log; a few milliseconds if each is in another row
+_APPENDS_AT_ONCE = 200  # of one event log; a few milliseconds if each is in another row
 
 _DEPENDENCIES = msgspec.json.Decoder(list[tuple[str, int | float]])
 
@@ -155,11 +155,11 @@ class Reader:
         }
 
     def ended_since(self, seq: int) -> set[int]:
-        """Return the inactive jobs that have had a step since that one."""
+        """Return the inactive jobs that have had an append since that one."""
         rows = self.db.execute(
             "SELECT value FROM json_each(?) CROSS JOIN jobs ON jobs.id = value"
             " WHERE state = 'INACTIVE'",
-            (as_json(steps.jobs_after(self.db, seq)),),
+            (as_json(appends.jobs_after(self.db, seq)),),
         )
         return {job for (job,) in rows}
 
@@ -267,19 +267,19 @@ class Reader:
         """Yield a job's event log in pieces, between which the store may change."""
         sql = f"SELECT {SUBMIT_COLUMNS} FROM jobs {WITH_SHARED} WHERE {IS_THE_JOB}"
         first = self.first_entries(self.db.execute(sql, {"job": job}).fetchone())
-        while lines := as_lines(islice(first, _STEPS_AT_ONCE)):
+        while lines := as_lines(islice(first, _APPENDS_AT_ONCE)):
             yield lines
         seq = 0
-        while found := steps.of_jobs(self.db, [job], seq, _STEPS_AT_ONCE):
-            yield b"".join(step.lines for step in found)
-            if len(found) < _STEPS_AT_ONCE:
+        while found := appends.of_jobs(self.db, [job], seq, _APPENDS_AT_ONCE):
+            yield b"".join(append.lines for append in found)
+            if len(found) < _APPENDS_AT_ONCE:
                 return
             seq = found[-1].seq
 
     def met_dependencies(self, job: int) -> set[str]:
         """Return the descriptions of the dependencies that a job's event log has as met."""
-        lines = b"".join(step.lines for step in steps.of_jobs(self.db, [job], 0, most=-1))
-        removals = (e for e in steps.entries_of(lines) if e["name"] == "dependency-remove")
+        lines = b"".join(append.lines for append in appends.of_jobs(self.db, [job], 0, most=-1))
+        removals = (e for e in appends.entries_of(lines) if e["name"] == "dependency-remove")
         return {str(entry["context"]["description"]) for entry in removals}
 
     def first_entries(self, submitted: Submitted, start: int = 0) -> Iterator[LogEntry]:
@@ -317,7 +317,7 @@ class Reader:
         return list(map(tuple, self.db.execute("SELECT node, gpu, why FROM drains")))
 
     def last_seq(self) -> int:
-        return steps.last_seq(self.db)
+        return appends.last_seq(self.db)
 
     def _statuses(
         self, sql: str, values: dict[str, str | int], after: int, most: int

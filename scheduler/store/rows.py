@@ -1,4 +1,12 @@
-"""The SQL that finds jobs' rows, given that one row may stand for a run of copies."""
+"""The SQL that finds a job's rows. `migrations/3.sql` describes the columns.
+
+    submissions ◀── templates ◀── jobs ──▶ grants
+    one a request   one a jobspec
+
+A submission and a template have the id of their first job, and cover the ids up to their `last`.
+A row of `jobs` holds only what changes. It stands for a *run*: its own job and the `more` copies
+that follow, until something happens to one of them. So jobs are asked for by *spans* of ids.
+"""
 
 from collections.abc import Iterable
 
@@ -7,8 +15,8 @@ import msgspec
 Span = tuple[int, int]  # the first and the last of some consecutive ids
 
 # A job's state, or its result once it has ended. SQLite uses the index only for this very text.
-STANDING = "CASE state WHEN 'INACTIVE' THEN jobs.result ELSE state END"
-IS_ACTIVE = f"{STANDING} IN ('DEPEND', 'SCHED', 'RUN', 'CLEANUP')"
+STATE_OR_RESULT = "CASE state WHEN 'INACTIVE' THEN jobs.result ELSE state END"
+IS_ACTIVE = f"{STATE_OR_RESULT} IN ('DEPEND', 'SCHED', 'RUN', 'CLEANUP')"
 
 URGENCY = "coalesce(jobs.urgency, submissions.urgency)"
 DURATION = "coalesce(jobs.duration, templates.duration)"

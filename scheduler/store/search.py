@@ -15,7 +15,7 @@ from skerry.scheduler.store.rows import (
     FIRST,
     IN_SPANS,
     LAST,
-    STANDING,
+    STATE_OR_RESULT,
     URGENCY,
     WITH_SHARED,
     Span,
@@ -28,12 +28,12 @@ _MOST_CANDIDATES = 2000  # of one step; a few milliseconds
 class _States(NamedTuple):
     """What a name in the filter of states means."""
 
-    standings: Sequence[str]
+    keys: Sequence[str]  # of STATE_OR_RESULT
     condition: str = "1"
 
     def __str__(self) -> str:
-        listed = ", ".join(f"'{standing}'" for standing in self.standings)
-        return f"+{STANDING} IN ({listed}) AND {self.condition}"
+        listed = ", ".join(f"'{key}'" for key in self.keys)
+        return f"+{STATE_OR_RESULT} IN ({listed}) AND {self.condition}"
 
 
 _PENDING, _RUNNING = (JobState.DEPEND, JobState.SCHED), (JobState.RUN, JobState.CLEANUP)
@@ -119,7 +119,7 @@ def matches(
         f"SELECT {FIRST}, {LAST}, {columns} FROM {IN_SPANS} {WITH_SHARED} {joins}"
         f" WHERE ({') AND ('.join(conditions)})"
     )
-    standings = {str(standing) for each in states for standing in each.standings}
+    keys = {str(key) for each in states for key in each.keys}
     top = LARGEST_ID if query.before is None else min(query.before - 1, LARGEST_ID)
     size = min(query.limit, _MOST_CANDIDATES)
     while top >= 0:
@@ -128,7 +128,7 @@ def matches(
         else:
             asked = values | {"top": top}
             windows = [_of_shared(db, _FILTERS[name], asked, top, size) for name in values]
-            windows += [_of_standings(db, standings, top, size)] if standings else []
+            windows += [_of_states(db, keys, top, size)] if keys else []
         floor, spans = min(
             windows or [_of_all(db, top, size)], key=lambda w: (w.floor, len(w.spans))
         )
@@ -143,14 +143,14 @@ def _of_all(db: sqlite3.Connection, top: int, size: int) -> _Window:
     return _Window(floor, [(floor, top)])
 
 
-def _of_standings(db: sqlite3.Connection, standings: set[str], top: int, size: int) -> _Window:
+def _of_states(db: sqlite3.Connection, keys: set[str], top: int, size: int) -> _Window:
     found: list[Span] = []
     floor = 0
-    for standing in standings:
+    for key in keys:
         rows = db.execute(
-            f"SELECT id, min(id + more, :top) FROM jobs WHERE {STANDING} = :standing"
+            f"SELECT id, min(id + more, :top) FROM jobs WHERE {STATE_OR_RESULT} = :key"
             " AND id BETWEEN :floor AND :top ORDER BY id DESC LIMIT :size",
-            {"standing": standing, "floor": floor, "top": top, "size": size},
+            {"key": key, "floor": floor, "top": top, "size": size},
         )
         rows.row_factory = None
         found = sorted(found + rows.fetchall(), reverse=True)[:size]

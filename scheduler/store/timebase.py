@@ -19,7 +19,7 @@ from skerry.jobspec import duration
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import as_lines
-from skerry.scheduler.store import steps
+from skerry.scheduler.store import appends
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.rows import IS_ACTIVE
@@ -140,12 +140,14 @@ class Timebase:
         since = last.steps[-1][0] if last.steps else 0
         submitted = f"SELECT t_submit FROM jobs WHERE id = (SELECT max(id) FROM ({_ACTIVE}))"
         times = [last.at, *(moment for (moment,) in self._db.execute(submitted))]
-        logged = steps.entries_of(steps.latest_lines(self._db, since))
+        logged = appends.entries_of(appends.latest_lines(self._db, since))
         return max(times + [entry["timestamp"] for entry in logged])
 
     def _move(self, by: float) -> None:
         def moved(lines: bytes) -> bytes:
-            return as_lines(e | {"timestamp": e["timestamp"] + by} for e in steps.entries_of(lines))
+            for entry in (entries := appends.entries_of(lines)):
+                entry["timestamp"] += by
+            return as_lines(entries)
 
         times = "t_submit = t_submit + :by, t_run = t_run + :by, deadline = deadline + :by"
         for change in (
@@ -154,8 +156,8 @@ class Timebase:
             "recent_use SET at = at + :by",
         ):
             self._db.execute(f"UPDATE {change}", {"by": by})
-        logged = self._db.execute(f"SELECT seq FROM steps WHERE job IN ({_ACTIVE})")
-        steps.rewrite(self._db, [seq for (seq,) in logged], moved)
+        logged = self._db.execute(f"SELECT seq FROM appends WHERE job IN ({_ACTIVE})")
+        appends.rewrite(self._db, [seq for (seq,) in logged], moved)
         self._write()
 
 

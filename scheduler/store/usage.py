@@ -13,7 +13,7 @@ from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.views.page import Bar
 from skerry.scheduler.model.views.queues import UsageKey
 from skerry.scheduler.store.grants import decode_placement
-from skerry.scheduler.store.rows import STANDING, WITH_GRANT, WITH_SHARED
+from skerry.scheduler.store.rows import STATE_OR_RESULT, WITH_GRANT, WITH_SHARED
 
 _PAGE = 1000  # rows
 
@@ -26,7 +26,7 @@ _EARLIER = f"""
 # Each goes through its rows in the order of an index, from a given place in it on.
 _RUNNING = f"""
     SELECT {_COLUMNS}, attempt > 1, t_run, NULL FROM {_LAST}
-    WHERE {STANDING} = ? AND jobs.id > ? ORDER BY jobs.id LIMIT {_PAGE}
+    WHERE {STATE_OR_RESULT} = ? AND jobs.id > ? ORDER BY jobs.id LIMIT {_PAGE}
 """
 # Those that never ran are read too, since a page of runs might have to pass a million of them.
 _LAST_ATTEMPTS = f"""

@@ -12,7 +12,7 @@ from skerry.jobspec import idset
 from skerry.scheduler.model import commands
 from skerry.scheduler.model.job import Dependency, Job
 from skerry.scheduler.model.submission import Submission
-from skerry.scheduler.store import codec, steps
+from skerry.scheduler.store import appends, codec
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import NO_PLACE, Attempt, GrantTable, Placed
 from skerry.scheduler.store.reader import STAGED
@@ -188,7 +188,7 @@ class Writer:
             if rows:
                 self._db.executemany(sql, rows)
         if logged:
-            steps.append(self._db, logged)
+            appends.add(self._db, logged)
 
     def _rest_of_runs(self, jobs: Sequence[int]) -> list[tuple[object, ...]]:
         """Return rows for what is left of the runs that these jobs are in, without them."""

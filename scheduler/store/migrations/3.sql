@@ -85,7 +85,7 @@ CREATE TABLE jobs (
     unheld_urgency INTEGER, -- the last that it had above 0, likewise
     unconfirmed INTEGER -- from a restore until it is confirmed: the urgency that it then gets back
 );
-CREATE INDEX jobs_by_standing ON jobs (CASE state WHEN 'INACTIVE' THEN result ELSE state END);
+CREATE INDEX jobs_by_state ON jobs (CASE state WHEN 'INACTIVE' THEN result ELSE state END);
 CREATE INDEX jobs_by_end ON jobs (t_inactive) WHERE t_inactive IS NOT NULL;
 
 -- What attempts were granted. `record` restores that after a restart, and `placement` is what users
@@ -104,11 +104,11 @@ ALTER TABLE attempts ADD COLUMN grant INTEGER;
 ALTER TABLE attempts ADD COLUMN node TEXT;
 ALTER TABLE attempts ADD COLUMN rank INTEGER;
 
--- A step is the lines that one commit adds to one job's event log, and has a number of its own.
+-- An append is the lines that one commit adds to one job's event log, and has a number of its own.
 -- A row of `events` now holds several, of which the last is `seq`. `jobs` lists their jobs, and the
--- byte 0x1e stands between their lines. A row of an earlier format is one step, and a bare id.
+-- byte 0x1e stands between their lines. A row of an earlier format is one append, and a bare id.
 ALTER TABLE events RENAME COLUMN job TO jobs;
-CREATE TABLE steps (job INTEGER, seq INTEGER, PRIMARY KEY (job, seq)) WITHOUT ROWID;
+CREATE TABLE appends (job INTEGER, seq INTEGER, PRIMARY KEY (job, seq)) WITHOUT ROWID;
 
 -- Whether the jobs' `dependency-add` lines are in `events`. Otherwise they follow from this row.
 ALTER TABLE dependencies ADD COLUMN is_logged INTEGER NOT NULL DEFAULT 1;

@@ -65,7 +65,9 @@ _PLACE_ATTEMPTS = """
         WHERE placed.job = attempts.job AND placed.attempt = attempts.attempt
     ) WHERE job BETWEEN :first AND :last
 """
-_ADD_STEPS = "INSERT INTO steps SELECT jobs, seq FROM events WHERE jobs BETWEEN :first AND :last"
+_ADD_APPENDS = (
+    "INSERT INTO appends SELECT jobs, seq FROM events WHERE jobs BETWEEN :first AND :last"
+)
 
 _Grant = tuple[int, int, float, bytes, bytes]  # a row of `grants`, without its id
 
@@ -83,7 +85,7 @@ def convert(db: sqlite3.Connection) -> Iterator[tuple[int, int]]:
         ((first, last),) = db.execute(_NEXT_ROUND, (last, _JOBS_A_ROUND))
         submissions.add(first, last)
         grants.add(first, last)
-        for sql in _ADD_TEMPLATES, _ADD_JOBS, _PLACE_ATTEMPTS, _ADD_STEPS:
+        for sql in _ADD_TEMPLATES, _ADD_JOBS, _PLACE_ATTEMPTS, _ADD_APPENDS:
             db.execute(sql, {"first": first, "last": last})
         db.execute("DELETE FROM placed")
     for dropped in "TABLE placed", "TABLE old_jobs", "TABLE allocations", "INDEX events_by_job":

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.store.steps import entries_of
+from skerry.scheduler.store.appends import entries_of
 
 SHAPES = {"cores": 2, "gpus": 1}, {"cores": 7}, {"cores": 4, "gpus": 2}, {"nodes": 2}
 

@@ -13,7 +13,7 @@ from skerry.scheduler.model.errors import StoreError
 from skerry.scheduler.model.eventlog import EVENT_NAMES
 from skerry.scheduler.model.events import JobChanged
 from skerry.scheduler.model.submission import Idempotency, User
-from skerry.scheduler.store import codec, ended, feed, search, steps, writer
+from skerry.scheduler.store import appends, codec, ended, feed, search, writer
 from skerry.scheduler.store.feed import Feed, Wanted
 from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
 from tests.scheduler.daemon.rig import USER
@@ -22,7 +22,7 @@ USERS, NAMES, TAGS = ["ann", "bob"], ["a", "b", "c"], ["x", "y"]
 SHAPES = [{"cores": 10}, {"cores": 10, "gpus": 1}, {"nodes": 2}, {"cores": 20, "nested": True}]
 GROUPS = {"pending": ["depend", "sched"], "running": ["run", "cleanup"]}
 TABLES = "submissions tags nesting members templates jobspecs dependencies jobs grants attempts"
-TABLES += " events steps idempotency"
+TABLES += " events appends idempotency"
 
 
 @dataclass
@@ -250,11 +250,11 @@ def test_the_readers_agree_with_plain_lists_and_retention_leaves_nothing(
 ):
     for module, limit in (
         (search, "_MOST_CANDIDATES"),
-        (steps, "_STEPS_A_ROW"),
+        (appends, "_APPENDS_A_ROW"),
         (feed, "_AT_ONCE"),
         (feed, "_MOST_FIRST_LINES"),
         (writer, "_MEMBERS_A_ROW"),
-        (ended, "_MOST_STEPS"),
+        (ended, "_MOST_APPENDS"),
         (ended, "_MOST_GRANTS"),
     ):
         monkeypatch.setattr(module, limit, 3)
