@@ -4,7 +4,8 @@
 
 Tasks arrive one after another, and one that does not fit is dropped at once. A figure is the
 percentage of GPU capacity that is allocated at the end, or, where tasks end too, its mean over the
-last third. It is the mean of the seeds, with the least in brackets.
+last third. It is the mean of the seeds, with the least in brackets. The MIX `locality` prints
+the table of packing_locality.py, as naming none does last.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-from benchmarks import alibaba
+from benchmarks import alibaba, packing_locality
 from benchmarks.alibaba import Task
 from benchmarks.meter import settle
 from benchmarks.packing_mixes import STREAMS, Stream
@@ -131,9 +132,14 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="that of another install")
     options = parser.parse_args()
     ways = options.by or [way for way in WAYS if way != "matcher"]
+    seeds = range(_FIRST_SEED, _FIRST_SEED + options.seeds)
     print(f"| Mix | {' | '.join(ways)} |\n{'|---' * (len(ways) + 1)}|")
-    for mix in options.mixes or STREAMS:
-        streams = [STREAMS[mix](_FIRST_SEED + number) for number in range(options.seeds)]
+    for mix in options.mixes or [*STREAMS, "locality"]:
+        if mix == "locality":
+            print()
+            packing_locality.report(seeds)
+            continue
+        streams = list(map(STREAMS[mix], seeds))
         cells = []
         for way in ways:
             found = [

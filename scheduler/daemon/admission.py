@@ -1,6 +1,7 @@
 """Checking a submission against its instance, without holding up other requests."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from math import inf
 
 from skerry.jobspec import jobid
@@ -10,6 +11,7 @@ from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import references
 from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.match.search import in_steps
 from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, SharedFile, plain_job
 from skerry.scheduler.model.submission import (
     InstanceGoneError,
@@ -50,22 +52,23 @@ async def validate(
         if jobspec.shell.stdout.path or jobspec.shell.stderr.path:
             collisions = collisions or Collisions()
             collisions.add(index, jobspec, copies)
-        if jobspec.dependencies:
-            has_dependencies = True
+        has_dependencies |= bool(jobspec.dependencies)
         # Equal requests are mostly one object, which `jobspecs` keeps. Hashing them is slow.
         asked: Hashable = id(jobspec.request)
-        if is_ruled := has_rules or jobspec.grace:
+        if is_ruled := has_rules or bool(jobspec.grace):
             asked = asked, jobspec.duration, jobspec.queue, jobspec.grace
         if asked not in checked:
             checked.add(asked)
-            if is_ruled or instance.explainer.why_never(jobspec.request):
-                _check_satisfiable(submission, instance, jobspec, index)
+            for _ in in_steps(partial(_check, submission, instance, jobspec, index, is_ruled)):
+                await _pause(time_slice, index)
     if collisions:
         submission = submission._replace(shared_files=await _shared_files(collisions, time_slice))
     if submission.together:
         _check_group(jobspecs)
         request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
-        _check_satisfiable(submission, instance, jobspecs[0]._replace(request=request), None)
+        whole = jobspecs[0]._replace(request=request)
+        for _ in in_steps(partial(_check, submission, instance, whole, None, is_ruled=True)):
+            await _pause(time_slice, len(jobspecs))
     if has_dependencies:
         submission = await _resolved(submission, instance, exists, time_slice)
     return submission, time_slice.has_paused
@@ -79,6 +82,8 @@ async def prepare_trial(submission: Submission, table: JobTable, exists: _Exists
         if time_slice.is_over:
             await _pause(time_slice, index)
         jobspecs.append(with_defaults(jobspec, table, submission.parent, index))
+        for _ in in_steps(partial(instance.explainer.why_never, jobspecs[-1].request)):
+            await _pause(time_slice, index)  # The trial then finds the answer remembered.
     if submission.together:
         _check_group(jobspecs)
     return await _resolved(submission._replace(jobspecs=jobspecs), instance, exists, time_slice)
@@ -116,10 +121,12 @@ async def _resolved(
     return submission._replace(dependencies=awaited)
 
 
-def _check_satisfiable(
-    submission: Submission, instance: Instance, jobspec: Jobspec, index: int | None
+def _check(
+    submission: Submission, instance: Instance, jobspec: Jobspec, index: int | None, is_ruled: bool
 ) -> None:
     """Raise UnsatisfiableError if such a job can never run. With no index, it is a whole group."""
+    if not is_ruled and not instance.explainer.why_never(jobspec.request):
+        return
     queue, grace = jobspec.queue, jobspec.grace
     attributes = PLAIN_ATTRIBUTES._replace(
         user=submission.user.name, parent=submission.parent, queue=queue, grace=grace

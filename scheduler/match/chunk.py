@@ -7,7 +7,7 @@ none. Its units are alike, so taking the best nodes in turn finds a match if the
 import heapq
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
-from itertools import chain, filterfalse, islice
+from itertools import chain, islice
 from math import inf
 
 from skerry.jobspec.count import Count
@@ -16,13 +16,19 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.mix import Demand, Mix
-from skerry.scheduler.match.placement import Fragmented, Placement, place, place_and_rate
+from skerry.scheduler.match.placement import (
+    Fragmented,
+    Placement,
+    has_distant_cores,
+    place,
+    place_and_rate,
+)
 from skerry.scheduler.match.policy import (
     Order,
     Policy,
     fewest_nodes,
     floors,
-    losing_less,
+    least_loss_first,
     preference,
 )
 from skerry.scheduler.match.request import MIG, MatchOptions, Need, NodeRequest
@@ -36,7 +42,6 @@ _MISSES = 6  # about as dear as reading a gauge
 _UNBOUNDED = 1 << 62
 _TRIES_ON_ONE_NODE = 4  # keeping slots together is only a preference, so do not look far
 _TRIES_FOR_LOCALITY = 4  # and so is this: the nodes passed over, before one of them is taken
-_SPARE_NODES = 2  # put ahead beyond those that are wanted, in case some are passed over
 _new = tuple.__new__
 _Found = tuple[list[Grant], int]  # and how many units they have
 
@@ -51,10 +56,10 @@ class MatchContext:
         self.place = lru_cache(_PLACEMENTS)(self._place)
         self.request = lru_cache(_NODE_REQUESTS)(NodeRequest)
         self.placed = 0  # how many placements the memo has not spared
-        self.limit = inf  # of the searches' tally, past which no new placement is begun
+        self.limit = inf  # of those, past which the next raises `Interrupted`
 
     def _place(self, request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
-        if tally.choices > self.limit:
+        if self.placed > self.limit or tally.choices > tally.limit:
             raise Interrupted
         self.placed += 1
         return place_and_rate(request, avail) if self.policy.packs else place(request, avail)
@@ -267,26 +272,30 @@ class Single:
         return _new(Allocation, (tuple(grants), ())), found
 
     def _in_order(
-        self, index: Index, among: int | None, buckets: int, mix: Mix | None, wanted: int
-    ) -> tuple[Iterator[int], int]:
-        """Return the candidates, and how many the mix has put ahead of the first in line."""
+        self, index: Index, among: int | None, buckets: int, mix: Mix | None, units: int
+    ) -> Iterator[int]:
+        """Return the candidates for so many units each, those that the mix prefers first."""
         chunk, order = self.chunk, self._policy.order
         if mix is None:
-            return chunk.candidates(index, among, order, buckets), 0
+            return chunk.candidates(index, among, order, buckets)
         in_line = chunk.in_line(index, among := chunk.gauged(index, among), order, buckets)
         if (first := next(in_line, None)) is None:
-            return in_line, 0
+            return in_line
         if (preferred := chunk.preferred(index, among)) >> first & 1:
             among = preferred
-        better = losing_less(index, buckets, among, first, partial(mix.worth().loss, self._demand))
-        ahead = dict.fromkeys(islice(better, wanted + _SPARE_NODES))
-        return chain(ahead, filterfalse(ahead.__contains__, chain([first], in_line))), len(ahead)
+        loss, request = partial(mix.worth().loss, self._demand), chunk.request(units)
+
+        def is_local(avail: FreeResources) -> bool:
+            placement = self._place(request, avail)
+            return type(placement) is Placement and not has_distant_cores(avail.topo, placement)
+
+        best = least_loss_first(index, buckets, among, first, loss, is_local)
+        return _unique(chain(best, [first], in_line))
 
     def _on_nodes(self, index: Index, among: int | None, limit: int, mix: Mix | None) -> _Found:
         chunk, place, avails = self.chunk, self._place, index.free
-        ranks, ahead = self._in_order(index, among, chunk.buckets, mix, limit)
-        # Nodes that were put ahead must not use up the tries that would have found a local place.
-        unit, skips, avail = chunk.unit, self._skips and self._skips + ahead, None
+        ranks = self._in_order(index, among, chunk.buckets, mix, 1)
+        unit, skips, avail = chunk.unit, self._skips, None
         grants: list[Grant] = []
         passed: list[Grant] = []
         for rank in ranks:
@@ -334,9 +343,9 @@ class Single:
         if first is None:
             return None
         buckets = self._together & ((1 << block) - 1) << index.kind_of(first) * block
-        ranks, ahead = self._in_order(index, among, buckets, mix, 1)
+        ranks = self._in_order(index, among, buckets, mix, self._limit)
         fallback = None
-        for rank in islice(ranks, _TRIES_ON_ONE_NODE + ahead):
+        for rank in islice(ranks, _TRIES_ON_ONE_NODE):
             units, placement = chunk.most(index.free[rank], self._limit)
             if placement and units == self._limit:
                 grant = _new(Grant, (rank, *placement))
@@ -367,3 +376,11 @@ class Single:
             found += 1
             offer(abs(rank), units + 1)
         return list(grants.values()), found
+
+
+def _unique(ranks: Iterator[int]) -> Iterator[int]:
+    seen = set()
+    for rank in ranks:
+        if rank not in seen:
+            seen.add(rank)
+            yield rank

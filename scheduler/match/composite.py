@@ -21,8 +21,8 @@ from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
 from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Region
 
-# Choices replayed. On idle nodes the answer is final, and worth about 60 ms.
-_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 8_000, 3_000
+# Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
+_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000
 _Units = Counter[tuple[Chunk, tuple[str, ...]]]  # on one node, by chunk and spanning slots
 
 
@@ -64,7 +64,14 @@ class Composite:
             return None
         busy = index.nodes_in(index.grid.all ^ index.grid.idle) & among
         allowance = _ALLOWANCE_WHEN_BUSY if busy else _ALLOWANCE
-        return explore(lambda trail: _Attempt(self, index, among, trail).run(), allowance)
+        nodes = among & ~index.unavailable | 1 << self.cluster_index.pool_rank
+
+        def key() -> Hashable:
+            # Not the other nodes, or an exit there would make an interrupted search begin again.
+            avails = tuple(map(index.free.__getitem__, ascending(nodes)))
+            return self.root, self.options, self.context.policy, among, nodes, avails
+
+        return explore(lambda trail: _Attempt(self, index, among, trail).run(), allowance, key)
 
     def may_fit(self, index: Index, among: int | None, *, places: bool = False) -> bool:
         """Return False if some part lacks room. Without `places`, that is only counted."""

@@ -54,8 +54,9 @@ class Matcher:
         self.allowed = lru_cache(_CONSTRAINTS)(self._nodes_matching)
         self._ever = lru_cache(_COMPILED_REQUESTS)(self._can_ever_fit)
         self._effort = self._remembered = 0
-        # The choices that one match may replay before it raises `Interrupted`.
-        self.patience = inf
+        # The choices that one match may replay, and the placements that it may work out, before it
+        # raises `Interrupted`.
+        self.patience = self.most_placements = inf
 
     @property
     def effort(self) -> int:
@@ -76,11 +77,14 @@ class Matcher:
         compiled = self.compile(request)
         if isinstance(compiled, Refusal):
             return None
-        self._context.limit = tally.choices + self.patience
+        context, outer = self._context, tally.limit
+        if self.patience != inf:
+            tally.limit = tally.choices + self.patience
+            context.limit = context.placed + self.most_placements
         try:
             allocation = compiled.match(state.index, among, mix)
         finally:
-            self._context.limit = inf
+            tally.limit, context.limit = outer, inf
         if allocation is None:  # Only a failure looks at many more nodes than it would take.
             before, self._remembered = self._remembered, self._context.place.cache_info().hits
             self._effort += min(self._remembered - before, len(self.cluster.nodes))
@@ -161,9 +165,20 @@ class Matcher:
         for bits in _COARSE_BITS:
             if (resources := rounded_up(request.resources, bits)) is request.resources:
                 break
-            if self._ever(Request(resources, *request[1:])):
+            coarse = Request(resources, *request[1:])
+            # A search may find the one and give up on the other, which would then never start.
+            if self._may_search(coarse):
+                break
+            if self._ever(coarse):
                 return True
         return self.least(request) is not None
+
+    def _may_search(self, request: Request) -> bool:
+        """Return whether parts of the request compete for nodes, or shares for GPUs."""
+        compiled = self.compile(request)
+        if isinstance(compiled, Refusal) or not isinstance(compiled.least, Single):
+            return True
+        return sum(bool(size) for _, size in compiled.least.chunk.unit.vertex.total) > 1
 
     def _survey(self, chunk: Chunk, index: Index, among: int) -> Survey:
         nodes = chunk.hosts & ~index.unavailable & among

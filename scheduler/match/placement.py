@@ -4,7 +4,7 @@ First each socket and NUMA node of the request is given a real one. Then the lea
 those with the least choice first, so that cores never need a second try; devices may.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import chain, combinations
 from typing import Any, NamedTuple
@@ -26,8 +26,8 @@ from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.match.topology import Domain, NodeTopology, eligible
 from skerry.scheduler.model.allocation import UNIFIED, Slot, added, clients_of
 
-# Choices replayed on one node. On an idle one the answer is final, and worth about 60 ms.
-_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 8_000, 2_000
+# Choices replayed on one node. On an idle one the answer is final, and worth a tenth of a second.
+_ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 20_000, 2_000
 NO_ARRANGEMENT = Shortfall("slot", 1, 0)
 TOO_INTRICATE = Shortfall("slot", 1, 0, "search")
 _new = tuple.__new__
@@ -63,14 +63,32 @@ def place(request: NodeRequest, avail: FreeResources) -> Placement | Shortfall:
         return Shortfall("node", 1, 0)
     if lacking := supply.shortfall(request.vertex, avail.topo.node):
         return lacking
-    allowance = _ALLOWANCE if avail.idle else _ALLOWANCE_WHEN_BUSY
+    placement = _search(request, supply, _ALLOWANCE if avail.idle else _ALLOWANCE_WHEN_BUSY)
+    if placement is TOO_INTRICATE and not avail.idle and _is_hard(request, avail.emptied()):
+        # Otherwise it would need an idle node, which its reservation does not keep for it.
+        placement = _search(request, supply, _ALLOWANCE)
+    if request.ranges and isinstance(placement, Placement):
+        return _largest(request, avail)
+    return placement
+
+
+def _search(request: NodeRequest, supply: Supply, allowance: int) -> Placement | Shortfall:
+    def key() -> Hashable:
+        return request.needs, request.exclusive, request.options, supply.avail, allowance
+
     try:
-        placement = explore(lambda trail: _Attempt(request, supply, trail).run(), allowance)
+        placement = explore(lambda trail: _Attempt(request, supply, trail).run(), allowance, key)
     except GaveUp:
         return TOO_INTRICATE
-    if placement and request.ranges:
-        return _largest(request, avail)
     return placement or NO_ARRANGEMENT
+
+
+@lru_cache(maxsize=256)
+def _is_hard(request: NodeRequest, idle: FreeResources) -> bool:
+    """Return whether the request fits the idle node, but only by the long search."""
+    supply = Supply(idle, request.options)
+    is_long = _search(request, supply, _ALLOWANCE_WHEN_BUSY) is TOO_INTRICATE
+    return is_long and isinstance(_search(request, supply, _ALLOWANCE), Placement)
 
 
 def _place_plain(
@@ -355,6 +373,11 @@ def place_and_rate(request: NodeRequest, avail: FreeResources) -> Placement | Sh
     least_scatter, best_speed = _at_best(request, avail.topo)
     is_worse = scatter > least_scatter or speed < best_speed
     return Fragmented._make(placement) if is_worse else placement
+
+
+def has_distant_cores(topo: NodeTopology, placement: Placement) -> bool:
+    """Return whether a slot has a core that is near none of its GPUs."""
+    return any(gpus and cores & ~beside(topo, gpus) for _, cores, gpus, _ in placement.slots)
 
 
 @lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ _MB = 20  # sizes are gauged in whole MB, rounded down on both sides, to save di
 # The ranks that are in these buckets and, unless it is None, in this set of nodes.
 Order = Callable[[Index, int, int | None], Iterator[int]]
 Loss = Callable[[FreeResources], float]  # what placing a job on such a node would cost the mix
+IsLocal = Callable[[FreeResources], bool]
 
 
 def _fullest_first(index: Index, buckets: int, among: int | None) -> Iterator[int]:
@@ -42,26 +43,31 @@ def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]
             yield from ascending(nodes if among is None else nodes & among)
 
 
-def losing_less(index: Index, buckets: int, among: int, first: int, loss: Loss) -> Iterator[int]:
-    """Yield nodes with a smaller loss than the first in line, the least first.
+def least_loss_first(
+    index: Index, buckets: int, among: int, first: int, loss: Loss, is_local: IsLocal
+) -> Iterator[int]:
+    """Yield nodes that beat the first in line, by a smaller loss or because only they are local.
 
-    A loss is mostly least where a node has the fewest cores for its free GPUs, or the most.
-    Weighing only those packs as well as weighing all, and takes as long on any cluster.
+    The least loss comes first, and the job would be local on each. A loss is mostly least where a
+    node has the fewest cores for its free GPUs, or the most. Weighing only those packs as well as
+    weighing all, and takes as long on any cluster.
     """
-    avails, better = index.free, []
-    if not (limit := loss(avails[first])):
+    avails, avail = index.free, None
+    if not (usual := loss(avails[first])) and is_local(avails[first]):
         return
+    choices, block, kind = [(usual, -1, 1 << first)], index.grid.block, index.kind_of(first)
     for bucket, nodes in _extremes(index, buckets, among):
-        if (lost := loss(avails[(nodes ^ nodes - 1).bit_length() - 1])) < limit:
-            better.append((lost, bucket, nodes))
-    may_open, avail = True, None
-    for _, bucket, nodes in sorted(better):
-        # If a used node is passed over for locality, the other used ones come before an empty one.
-        is_empty = index.grid.counts[bucket].idle
-        may_open &= is_empty
-        for rank in ascending(nodes) if may_open or not is_empty else ():
-            if avails[rank] is not avail and loss(avail := avails[rank]) >= limit:
-                break
+        lost = loss(avails[(nodes ^ nodes - 1).bit_length() - 1])
+        if lost < usual or bucket // block == kind:  # Locality alone opens no empty node.
+            choices.append((lost, bucket, nodes))
+    for lost, bucket, nodes in sorted(choices):
+        if bucket < 0 and is_local(avails[first]):
+            return
+        for rank in ascending(nodes):
+            if avails[rank] is not avail:
+                if loss(avails[rank]) > lost or not is_local(avails[rank]):
+                    break
+                avail = avails[rank]
             yield rank
 
 

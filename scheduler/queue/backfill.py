@@ -54,6 +54,8 @@ _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8  # beyond what the matcher counts
 _COST_OF_RESERVATION = 20
 _MOST_CHOICES = 1000  # that a match replays in one pass, beyond those on one node
+# A wide match on nodes that all differ is made in parts too, but in no more than the memo holds.
+_MOST_PLACEMENTS, _MOST_PARTS = 800, 20
 _LEAST_PATIENCE = 2  # restarts in a row
 _REACH = 2500  # The pass after those may try so much more, which mostly spares a scout.
 # The most work that is thrown away although it is still sound. It is well within one pass, since
@@ -453,6 +455,7 @@ class BackfillScheduler:
         self._state.revision += front.calendar.has_paused
         # Each time it gets a little longer, in case not all that it has found is remembered.
         matcher.patience = _MOST_CHOICES + 10 * self._interruptions
+        matcher.most_placements = _MOST_PLACEMENTS if self._interruptions < _MOST_PARTS else inf
         self._interruptions += 1
         try:
             allocation = front.calendar.match(request, now, duration, budget=_PASS_BUDGET)

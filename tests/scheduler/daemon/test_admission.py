@@ -1,5 +1,6 @@
 """What a submission is checked for, however many different jobspecs it has."""
 
+import asyncio
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from skerry.jobspec import parse
 from skerry.scheduler.daemon import references
 from skerry.scheduler.match.matcher import Matcher
+from skerry.scheduler.match.search import tally
 from skerry.scheduler.model.submission import JobFaultError, UnsatisfiableError
 from tests.scheduler.match.build import GB, copies, machine
 
@@ -25,6 +27,29 @@ def test_many_amounts_of_memory_take_few_matches_and_the_one_too_large_is_named(
     assert matcher.compile.cache_info().misses < 10
     with pytest.raises(UnsatisfiableError, match="/jobspecs/500 "):
         submit(rig, *different, {"memory": "1PB"}, {})
+
+
+def test_a_long_search_for_an_arrangement_lets_other_work_run(in_process):
+    rig = in_process(nodes=10)
+    slots = [
+        {"type": "slot", "label": label, "count": count, "with": [{"type": "core", "count": cores}]}
+        for label, count, cores in [("a", 12, 14), ("b", 11, 11), ("c", 12, 9)]
+    ]
+    tasks = [{"command": ["true"], "slot": "a", "count": {"per_slot": 1}}]
+    jobspec = {"version": 999, "resources": slots, "tasks": tasks, "attributes": {"system": {}}}
+    submission, marks = rig.submission({})._replace(jobspecs=[parse(jobspec)]), []
+
+    async def watch():
+        work = asyncio.create_task(rig.daemon.submit(submission))
+        while not work.done():
+            marks.append(tally.choices)
+            await asyncio.sleep(0)
+        await work
+
+    with pytest.raises(UnsatisfiableError):
+        rig.run(watch())
+    steps = list(map(int.__sub__, [*marks[1:], tally.choices], marks))
+    assert sum(steps) > 10_000 and max(steps) < 2000
 
 
 def test_rounding_memory_up_never_changes_whether_a_request_can_fit():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from benchmarks import alibaba, packing
+from benchmarks import alibaba, packing, packing_locality
 from benchmarks.packing_mixes import STREAMS
 from skerry.scheduler.match.mix import Demand
 from skerry.scheduler.match.request import CORE, GPU
@@ -101,6 +101,16 @@ def test_a_node_that_loses_less_is_passed_over_if_the_slot_would_be_scattered_th
     assert scene.grant("slot>core[2]").rank == 1
 
 
+def test_a_share_is_not_moved_to_a_node_where_its_cores_would_be_distant():
+    scene = scene_with([machine(8, 2, sockets=2)] * 2, "slot>gpu-memory[15]", "slot>(core,gpu)")
+    hold(
+        scene,
+        Grant(0, 0b1111_0001, gpu_shares=((0, 20 * GB),)),
+        Grant(1, 0b0000_1111, gpu_shares=((0, 15 * GB),)),
+    )
+    assert scene.grant("slot>gpu-memory[10]").rank == 0
+
+
 def test_the_mix_decides_where_a_job_goes_and_never_whether():
     rng, scene = random.Random(1), Scene(copies(machine(16, 4, sockets=2, memory=48), 12))
     running, moved = [], 0
@@ -171,3 +181,10 @@ def trace(monkeypatch):
 )
 def test_on_alibabas_trace_this_percentage_of_the_gpus_is_allocated(trace, mix, least):
     assert packing.allocated(STREAMS[mix](42), packing.Matched()) >= least
+
+
+@pytest.mark.slow
+def test_the_mix_leaves_no_more_jobs_with_distant_cores_than_the_order_alone(trace):
+    tasks = STREAMS["default"](42).tasks
+    ours, plain = (packing_locality.at_loads(tasks, by_mix=each) for each in (True, False))
+    assert all(own[0] <= other[0] for own, other in zip(ours, plain, strict=True))
