@@ -27,6 +27,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 _PRIME = 2**61 - 1
 _SWEEP_TRIES = 60
 _MOST_PINNED = 8
+_AS_MADE = stat.S_IFDIR | 0o700, os.geteuid(), os.getegid()
 COMMAND_SECONDS = 30.0  # then it is killed
 # An empty file in the part's directory, made before any of its processes. It tells the command that
 # nobody has emptied the directory.
@@ -54,20 +55,55 @@ class TempDirectories:
 
     It *holds* each by a lock on a byte of the parent that follows from the name. So the kernel
     knows which have no living shepherd, whatever has become of the journal.
+
+    To make a directory and free it again can wait for the disk. So one that its job has left as it
+    was is renamed for a successor that begins in the same turn.
     """
 
     def __init__(self) -> None:
         self.mark = ""
         self._parents: dict[str, tuple[int, int, int]] = {}  # descriptor, device and inode
         self._pinned: list[int] = []
+        self._spares: list[str] = []  # until the turn ends
 
     def make(self, directory: str) -> None:
         self.hold(directory)
         try:
-            os.mkdir(directory, 0o700)
+            if not self._reuse_as(directory):
+                os.mkdir(directory, 0o700)
         except OSError:
             self.let_go(directory)
             raise
+
+    def keep_spare(self, directory: str) -> bool:
+        """Take over the directory of a part that ends, if it is as good as new. Return whether."""
+        try:
+            about = os.lstat(directory)
+            if (about.st_mode, about.st_uid, about.st_gid) != _AS_MADE or os.listxattr(directory):
+                return False
+            with os.scandir(directory) as entries:
+                if any(entries):
+                    return False
+        except OSError:
+            return False
+        self._spares.append(directory)
+        return True
+
+    def _reuse_as(self, directory: str) -> bool:
+        if not self._spares:
+            return False
+        try:
+            os.utime(self._spares[-1])  # Cleaners go by its age.
+            os.rename(self._spares[-1], directory)
+        except OSError:
+            return False
+        self.let_go(self._spares.pop())
+        return True
+
+    def remove_spares(self) -> None:
+        while self._spares:
+            remove_if_empty(spare := self._spares.pop())
+            self.let_go(spare)
 
     def try_out(self, temporary: str) -> None:
         """Raise OSError if none can be made there. Its name is one that a sweep would find."""

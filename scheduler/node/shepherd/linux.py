@@ -159,7 +159,6 @@ class Exit(NamedTuple):
     tag: int | None  # of an orphan
 
 
-@cache
 @cache  # It is asked for again when no descriptor may be left.
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()

@@ -77,8 +77,13 @@ _WITH_PROCESSES = {*_WORKING, State.CLEANING, State.DRAINING}
 class Node:
     """What the parts of one shepherd share, and the work that they leave for its next turn."""
 
-    def __init__(self, home: Home, report: Callable[["Part", Report], None]) -> None:
-        self.report = report
+    def __init__(
+        self,
+        home: Home,
+        report: Callable[["Part", Report], None],
+        has_successor: Callable[[Key], bool],
+    ) -> None:
+        self.report, self.has_successor = report, has_successor
         self.parts: dict[Key, Part] = {}  # those that have not ended
         self.children: dict[int, Part] = {}  # by pid
         self.forks: Forks = {}
@@ -651,13 +656,16 @@ class Part:
         return not self._output.helpers
 
     def _remove_tmpdir(self) -> bool:
-        if self.tree.tmpdir and not self._cleanup.pid:
-            if not self._node.health.trouble:  # Else descriptors may be short.
-                self._node.tmpdirs.pin(self.tree.tmpdir)
-            if self._cleanup.start_removal(self.tree.tmpdir, self._note):
+        node, tmpdir = self._node, self.tree.tmpdir
+        if tmpdir and not self._cleanup.pid:
+            if node.has_successor(self.key) and node.tmpdirs.keep_spare(tmpdir):
+                return True
+            if not node.health.trouble:  # Else descriptors may be short.
+                node.tmpdirs.pin(tmpdir)
+            if self._cleanup.start_removal(tmpdir, self._note):
                 self._watch(self._cleanup.pid)
             else:
-                self._node.tmpdirs.let_go(self.tree.tmpdir)
+                node.tmpdirs.let_go(tmpdir)
         return not self._cleanup.pid
 
     def _end(self) -> None:

@@ -41,7 +41,8 @@ class Supervisor:
     def __init__(self, home: Home) -> None:
         self.outbox: list[Reply] = []
         self.reserve = limits.Reserve()
-        self.node = Node(home, self._report)
+        self._successors = Successors(self._return)
+        self.node = Node(home, self._report, self._successors.follows)
         self._parts, self._health = self.node.parts, self.node.health
         self._home, self._journal = home, home.journal
         self._tags = Tags(home.directory.parent)
@@ -53,7 +54,6 @@ class Supervisor:
         self._is_childless = True
         self._queue: deque[tuple[Part, Plan]] = deque()
         self._parked: list[tuple[Part, Plan]] = []  # until the daemon is heard from
-        self._successors = Successors(self._return)
         self._to_retry: set[Part] = set()
         self._claimed: set[Key] = set()  # named by the daemon that is connected
         self._stale: set[Key] = set()
@@ -384,8 +384,6 @@ class Supervisor:
 
     def turn(self) -> None:
         node = self.node
-        if self._successors.ready:
-            self._begin_successors()
         for _ in range(min(len(self._queue), _STARTS_PER_TURN)):
             part, plan = self._queue.popleft()
             self._guard(part, self._start, part, plan)
@@ -400,6 +398,9 @@ class Supervisor:
                 self._inspect()
         elif node.to_inspect:
             self._inspect()
+        if self._successors.ready:
+            self._begin_successors()
+        node.tmpdirs.remove_spares()  # before their parts' ends are sent
         self._successors.expire(moment)
         if self._lease_ends:  # Only now, when what had to be frozen or killed has been.
             self._publish_lease(moment)

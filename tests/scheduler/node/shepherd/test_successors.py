@@ -33,10 +33,10 @@ def first_report(node, launch):
     return next((report for report in node.reports if report.part == key(launch)), None)
 
 
-def until_one_begins(node, *command, **fields):
+def until_one_begins(node, *command, after=None, **fields):
     """Return a predecessor, and a successor that has begun."""
     for _ in range(200):
-        line_up(node, first := job(["true"]), second := job(*command, **fields))
+        line_up(node, first := job(after or ["true"]), second := job(*command, **fields))
         if not is_returned(node, second):
             return first, second
     raise AssertionError("every successor was returned")
@@ -60,6 +60,17 @@ def test_successors_are_returned_unless_all_of_the_predecessor_is_gone_soon(node
     line_up(node, job(first), *others)
     assert all(is_returned(node, launch) for launch in others)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "change", ["true", "touch left", "chmod 777 .", "rmdir $PWD", "rmdir $PWD; ln -s /tmp $PWD"]
+)
+def test_a_successor_has_a_directory_as_good_as_new_and_its_predecessors_is_gone(node, change):
+    look = "cd $SKERRY_JOB_TMPDIR; pwd -P; stat -c %a .; ls -A"
+    first, second = until_one_begins(node, look, after=f"cd $SKERRY_JOB_TMPDIR; pwd; {change}")
+    (own, *found), earlier = node.wait(second).stdout.split(), node.wait(first).stdout.strip()
+    assert found == ["700"] and own != earlier and "/skerry-job-" in own
+    assert not os.path.lexists(earlier) and not os.path.lexists(own)
 
 
 def test_a_returned_job_can_be_launched_under_the_same_key(node):
