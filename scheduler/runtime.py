@@ -103,6 +103,7 @@ class Runtime:
         core.run_ahead.is_on = options.exec != "none" and not options.carries_over
         node = _make_own_node(options, home, store, clock, runner)
         router = Router(node, registry, core.active, options.max_output, clock)
+        core.run_ahead.own_ranks = router.local.ready_ranks
         job_tokens = JobTokens(store, core.active, core.table.successions.successors)
         launcher = Launcher(router, core.table, store.jobspecs, job_tokens, f"unix:{home.socket}")
         daemon = self.daemon = Daemon(core, store, launcher, router, options.max_jobs)

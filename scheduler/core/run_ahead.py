@@ -13,9 +13,12 @@ The queue does not see successors. That is sound for as long as
 
 Whenever that fails, or anything bears on one of them or on its node, the whole streak is recalled.
 A new one has few successors at first, so no more work is thrown away than run-ahead has saved.
+
+A node that is lost takes with it the knowledge of which successors have begun. So only on the
+daemon's own, whose journal lies beside the store, does a grant have more than one at a time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
@@ -79,6 +82,7 @@ class RunAhead:
         deliver: Callable[[events.PartEvent], None],
     ) -> None:
         self.is_on = False
+        self.own_ranks: Container[int] = ()  # the daemon's machine
         self.recalls = Ticket()  # open while a recall is neither answered nor overdue
         self._table, self._books, self._outbox = table, table.successions, outbox
         self._transitions, self._deliver = transitions, deliver
@@ -251,21 +255,22 @@ class RunAhead:
         scheduler, dealt = instance.scheduler, 0
         timely = int(_QUEUED_SECONDS / (max(streak.seconds, 0.0) + _GAP_SECONDS))
         depth = min(timely, _MOST_BEHIND_ONE, max(streak.length // len(streak.successions), 1))
-        hungry = [
-            each
+        depths = {
+            each: depth if each.rank in self.own_ranks else 1
             for each in streak.successions
-            if len(each.successors) < depth and each.holder.state is JobState.RUN
-        ]
+            if each.holder.state is JobState.RUN
+        }
+        hungry = {each: most for each, most in depths.items() if len(each.successors) < most}
         if not hungry:
             return 0
         fed: dict[Succession, list[Successor]] = {}
-        with scheduler.as_if_ended(hungry[0].holder) as queue:
+        with scheduler.as_if_ended(next(iter(hungry)).holder) as queue:
             job = queue.first_of_all()
             if not job or not _can_follow(job, streak.model):
                 return 0
             if streak.stand_in == (job.id, scheduler.view.waiting):
                 return 0
-            for succession in _shortest_first(hungry, depth):
+            for succession in _shortest_first(hungry):
                 if not job or dealt == most:
                     break
                 if not self._may_follow(succession, succession.last, job, queue):
@@ -451,10 +456,10 @@ class RunAhead:
                     successor.changes = ()
 
 
-def _shortest_first(successions: list[Succession], depth: int) -> Iterator[Succession]:
+def _shortest_first(depths: Mapping[Succession, int]) -> Iterator[Succession]:
     """Yield each once for every place that it has left, so that they grow evenly."""
-    for place in range(min(len(each.successors) for each in successions), depth):
-        yield from [each for each in successions if len(each.successors) == place]
+    for place in range(min(len(each.successors) for each in depths), max(depths.values())):
+        yield from [each for each, most in depths.items() if len(each.successors) == place < most]
 
 
 def _key(job: Job) -> _Key:

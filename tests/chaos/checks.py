@@ -192,20 +192,12 @@ def _was_silent(attempt, case, evidence):
 def few_in_doubt(case, evidence):
     """Of the jobs that were sent ahead and never began, a blow costs no more than one a grant.
 
-    That fails only with the journal: if it is deleted, or if a node that is lost has not been heard
-    since its daemon began.
+    That fails only if the journal is deleted.
     """
     lost, sent_ahead = Counter(), set(evidence.sent_ahead)
     for (id, number), attempt in case.attempts.items():
         if id in sent_ahead and number == 1 and attempt.code in _LOSSES and not attempt.begun:
-            costs = "tasks", "silence"
-            blows = (
-                b for c in costs for b, _ in case.blows(c, {HEAD}, attempt.since, attempt.until)
-            )
-            has_restarted = any(blow.kind in ("kill", "cut-power") for blow in blows)
-            is_excused = has_restarted and attempt.code == "node_lost"
-            if not (is_excused or case.excuses("record", attempt)):
-                lost[*attempt.places, attempt.until] += 1
+            lost[*attempt.places, attempt.until] += not case.excuses("record", attempt)
     for (node, until), count in lost.items():
         if count > SWEEP_WIDTH:
             yield f"{count} jobs that never began on {node} were lost at once, by {until:.2f}"

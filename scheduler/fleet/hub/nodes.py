@@ -106,8 +106,8 @@ class LocalNode(NodeHandle):
 class RemoteNode(NodeHandle):
     """A node that has an agent, whether or not that is in session.
 
-    A successor is *withheld* until its predecessor has been heard of. So if the node is never heard
-    from again, only one for each grant is in doubt.
+    A successor is *withheld* until its predecessor has been heard of. However long the network then
+    delays it, it cannot begin later than the shepherd's `PATIENCE` after that.
     """
 
     def __init__(self, name: str, rank: int, hardware: Hardware, inventory: Inventory) -> None:

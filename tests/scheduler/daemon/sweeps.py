@@ -32,7 +32,7 @@ class Sweeps:
     def under_way(self, count=120, **how):
         """Return the jobs of a sweep, once some wait on a node."""
         jobs = self.sweep(*[work()] * count, **how)
-        self.until(lambda: len(self.successors) >= 12)
+        self.until(lambda: len(self.successors) >= self.many)
         return jobs
 
     def until(self, condition, step=0.002):
@@ -111,7 +111,7 @@ class Sweeps:
 
 
 class OwnNode(Sweeps, Rig):
-    cores, machines = 20, ()
+    cores, machines, many = 20, (), 12
 
     def __init__(self, directory, **options):
         super().__init__(directory, **options)
@@ -120,7 +120,7 @@ class OwnNode(Sweeps, Rig):
 
 
 class Agents(Sweeps, MemoryFleet):
-    cores = 2
+    cores, many = 2, 4  # one successor for each grant
 
     def __enter__(self):
         super().__enter__()

@@ -113,9 +113,10 @@ def test_a_job_that_goes_first_has_successors_recalled_before_it_is_answered(own
 def test_nothing_begins_on_a_node_once_its_drain_is_answered(rig):
     rig.under_way()
     rig.run(rig.daemon.apply(NodeDrained(rank := rig.runs[-1].part.rank, "for repair")))
-    answered = rig.now
+    answered, allocated = rig.now, rig.core.table.running()  # whose launches may be on their way
     rig.time.advance(1)
-    assert not [run for run in rig.runs if run.at > answered and run.part.rank == rank]
+    later = [run for run in rig.runs if run.at > answered and run.part.rank == rank]
+    assert all(run.part.job in allocated and not run.is_successor for run in later)
 
 
 def test_successors_do_not_sit_behind_a_job_that_turns_out_long(rig):
@@ -271,14 +272,16 @@ def test_successors_that_could_not_be_stored_are_never_sent(own):
     own.check_history(jobs)
 
 
-@pytest.mark.parametrize("how", ["lost", "rebooted"])
+@pytest.mark.parametrize("how", ["lost", "lost in a restart", "rebooted"])
 def test_a_node_costs_at_most_one_job_a_grant_that_never_began(agents, how):
     jobs, machine = agents.under_way(200), agents.machines[0]
-    agents.until(lambda: len(agents.successors) > 30)
+    agents.until(lambda: len(agents.runs) > 80 and len(agents.successors) == agents.many)
     machine.cable.partition()
-    if how == "lost":
+    if how != "rebooted":
         machine.shepherd.freeze()
-        agents.time.advance(LEASE + 1)
+        if how == "lost in a restart":
+            agents.restart(kill=True)
+        agents.time.advance(2 * LEASE)
     else:
         machine.stop()
         machine.shepherd.reboot()
@@ -286,7 +289,7 @@ def test_a_node_costs_at_most_one_job_a_grant_that_never_began(agents, how):
         machine.start()
     agents.finish()
     failed = [job for job in jobs if agents.states(job) != ["COMPLETED"]]
-    assert len(set(failed) - set(agents.began())) <= (2 if how == "lost" else 0)
+    assert len(set(failed) - set(agents.began())) <= (0 if how == "rebooted" else 2)
     assert 0 < len(failed) <= 6 and max(Counter(agents.began()).values()) == 1
 
 
