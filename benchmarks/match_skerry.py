@@ -54,7 +54,7 @@ class Skerry:
             self._running[job] = allocation
             return self._r(allocation, 0, duration)
         if reserving and (reserved := self._calendar.reserve(job, request, 0, duration)):
-            return self._r(reserved.allocation, reserved.start, reserved.end)
+            return self._r(self._calendar.allocation_of(reserved), reserved.start, reserved.end)
         return None
 
     def release(self, job: int) -> None:

@@ -12,9 +12,9 @@ placing a `NodeRequest` on its free resources, which depends on nothing else and
     shortfall, placement, selection    on one node: whether there is enough, and which to take
     policy, chunk, composite, search   across nodes: their order, and the two solvers
     mix                                the GPU jobs that run, and what a node is worth to them
-    calendar, timeline, open_ended     the same over time, for backfill: the way in, and its plan
+    calendar, plan, open_ended         the same over time, for backfill: the way in, and its plan
     running, node_timeline             what will be free on each node
-    planner, sweep, readiness          when and where a waiting job can start
+    planner, openings, readiness       when and where a waiting job can start
     unreserved                         what that leaves to others now
     resources, record                  holders and outages; an allocation's stored form
 """

@@ -120,15 +120,15 @@ class Booking(NamedTuple):
         return grant.cores.bit_count(), grant.gpus.bit_count(), grant.node_memory, grant.exclusive
 
 
-class Steps:
+class _Steps:
     """Exactly what is free on a node, from each of some times on."""
 
     def __init__(self, times: list[float], avails: list[FreeResources]) -> None:
         self.times, self.avails = times, avails
         self.claims: tuple[Grant, ...] = ()
 
-    def copy(self) -> "Steps":
-        twin = Steps(self.times.copy(), self.avails.copy())
+    def copy(self) -> "_Steps":
+        twin = _Steps(self.times.copy(), self.avails.copy())
         twin.claims = self.claims
         return twin
 
@@ -173,8 +173,8 @@ class NodeTimeline:
         self.is_counted = True  # No booking with a start needs particular ids.
         self._counted = 0  # how many bookings came before the first that does
         self._has_claim = False
-        self._running: Steps | None = None
-        self._laid: tuple[Steps, dict[int, Grant]] | None = None
+        self._running: _Steps | None = None
+        self._laid: tuple[_Steps, dict[int, Grant]] | None = None
         self.counts = self._count_running()
 
     def booked(self, booking: Booking) -> "NodeTimeline":
@@ -196,10 +196,7 @@ class NodeTimeline:
         """Return the node with the bookings that it had before a job started beside them."""
         node = self
         for booking in earlier.bookings:
-            # Where ids matter, a new choice of them might fail.
-            if earlier.is_particular:
-                booking = booking._replace(portion=None, grant=earlier.grants[booking.turn])
-            node = node.booked(booking)
+            node = node.booked(earlier.booking_of(booking.turn))
         return node
 
     @property
@@ -213,11 +210,11 @@ class NodeTimeline:
         return self._layout()[1]
 
     @property
-    def exact(self) -> Steps:
+    def exact(self) -> _Steps:
         return self._layout()[0] if self.bookings else self.running
 
     @property
-    def running(self) -> Steps:
+    def running(self) -> _Steps:
         """What the running jobs alone leave."""
         if self._running is None:
             times, avails = [NOW], [self.avail]
@@ -227,7 +224,7 @@ class NodeTimeline:
                 elif end != inf:
                     times.append(end)
                     avails.append(avails[-1].release(grant))
-            self._running = Steps(times, avails)
+            self._running = _Steps(times, avails)
         return self._running
 
     def counts_tell(self, end: float, portion: Portion | None) -> bool:
@@ -309,10 +306,14 @@ class NodeTimeline:
         whole = portion.gpus, portion.memory, portion.cores
         return [((0, 0, 0), free), (lack, min(free + 1, most)), (whole, most)]
 
+    def needs_ids(self, end: float) -> bool:
+        """Return whether counts do not tell what stays free until the end."""
+        # A share could join a GPU that is shared now, and that a booking will need whole.
+        return not self.is_counted or (self._has_claim and end == inf) or bool(self.avail.shared)
+
     def left_until(self, end: float) -> FreeResources:
         """Return what stays free from now until just before the end."""
-        # Counts do not tell which of the GPUs that are shared now a booking will need whole.
-        if not self.is_counted or (self._has_claim and end == inf) or self.avail.shared:
+        if self.needs_ids(end):
             return self.exact.throughout(NOW, end)
         avail = self.avail
         _, cores, gpus, memory, vacancy = first = self.counts[0]
@@ -335,17 +336,24 @@ class NodeTimeline:
         return _new(FreeResources, left + avail[len(left) :])
 
     def booking_of(self, turn: int) -> Booking:
-        return self.bookings[bisect_left(self.bookings, turn, key=itemgetter(0))]
+        """Return a booking with its ids, where they matter: a new choice of them might fail."""
+        booking = self._booking(turn)
+        if self.is_particular:
+            return Booking(turn, booking.since, booking.end, grant=self.grants[turn])
+        return booking
 
     def grant_of(self, turn: int, portion: Portion | None) -> Grant | None:
         """Return all of a booking's grant, with its slots."""
-        booking, grant = self.booking_of(turn), self.grants[turn]
+        booking, grant = self._booking(turn), self.grants[turn]
         if portion is None or grant.slots or grant is _NO_GRANT:
             return None if grant is _NO_GRANT else grant
         avail = self.avail.emptied()
         if not grant.exclusive:
             avail = avail._replace(cores=grant.cores, gpus=grant.gpus)
         return portion.place(booking.units, avail)
+
+    def _booking(self, turn: int) -> Booking:
+        return self.bookings[bisect_left(self.bookings, turn, key=itemgetter(0))]
 
     def _count_running(self) -> list[_Counts]:
         avail = self.avail
@@ -369,7 +377,7 @@ class NodeTimeline:
         portion = next((booking.portion for booking in self.bookings if booking.portion), None)
         return portion is not None and portion.chunk.context.policy.high
 
-    def _layout(self) -> tuple[Steps, dict[int, Grant]]:
+    def _layout(self) -> tuple[_Steps, dict[int, Grant]]:
         if self._laid is None:
             self._laid = self.running.copy(), {}
             counted, others = self.bookings[: self._counted], self.bookings[self._counted :]
@@ -381,7 +389,7 @@ class NodeTimeline:
                 self._lay(booking, *self._laid)
         return self._laid
 
-    def _lay(self, booking: Booking, steps: Steps, grants: dict[int, Grant]) -> None:
+    def _lay(self, booking: Booking, steps: _Steps, grants: dict[int, Grant]) -> None:
         if booking.portion is None:
             grant = booking.grant
         elif booking.since == inf:
@@ -391,7 +399,7 @@ class NodeTimeline:
         grants[booking.turn] = grant
         steps.take(booking, grant)
 
-    def _any_ids(self, booking: Booking, steps: Steps) -> Grant:
+    def _any_ids(self, booking: Booking, steps: _Steps) -> Grant:
         """Choose what is busy now or reserved before, and only then what has stayed free."""
         cores, gpus, memory, is_whole = booking.amounts()
         if is_whole:
@@ -421,7 +429,7 @@ class NodeTimeline:
             return grant
         return portion.place(units, avail._replace(cores=cores, gpus=gpus)) or grant
 
-    def _claimed(self, booking: Booking, steps: Steps, grants: dict[int, Grant]) -> Grant:
+    def _claimed(self, booking: Booking, steps: _Steps, grants: dict[int, Grant]) -> Grant:
         count, gpu_count, memory, is_whole = booking.amounts()
         if is_whole:
             return Grant(0, 0, exclusive=True)

@@ -6,10 +6,11 @@ resources of which no more is still held. So what it waits for never grows, and 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import chain, islice
+from math import inf
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.bits import ascending, lowest
@@ -71,7 +72,7 @@ class OpenEnded:
         """How many starts and exits are still to be applied."""
         return len(self._arrivals) + len(self._departures)
 
-    def catch_up(self) -> Iterator[None]:
+    def catch_up(self) -> Generator[None, None, None]:
         """Apply the starts, exits and outages since the last call, with a pause after each."""
         if self._empty.outages is not self._live.outages:
             self._empty.adopt(self._live.outages)
@@ -98,19 +99,26 @@ class OpenEnded:
         self._catch_up()
         return self._matcher.fits(request, self._empty)
 
-    def may_have_a_start(self, request: Request, *, endless: bool) -> bool:
+    def may_have_a_start(self, request: Request, duration: float) -> bool:
         self._catch_up()
-        state = self._promised[1] if endless and self._promised else self._lasting
+        state = self._promised[1] if duration == inf and self._promised else self._lasting
         return self._matcher.fits(request, state)
 
-    def claim(self, job: int, request: Request, compiled: CompiledRequest) -> Allocation:
-        """Claim resources for the job; none if earlier reservations have claimed too much."""
+    def claim(
+        self, job: int, request: Request, compiled: CompiledRequest
+    ) -> Generator[None, None, Allocation]:
+        """Claim resources for the job; none if earlier reservations have claimed too much.
+
+        It pauses after each match, and nothing may change in a pause.
+        """
         ultimate, final = self._unpromised()
         if self._claimed_under is not self._live.outages:
             self._earlier_claims, self._claimed_under = {}, self._live.outages
         if not self._matcher.fits(request, ultimate):
             return Allocation(())
-        allocation = self._freest(request, compiled, ultimate, final)
+        yield
+        allocation = yield from self._freest(request, compiled, ultimate, final)
+        yield
         asked, earlier = self._earlier_claims.get(job, (None, allocation))
         # On a tie the fresh choice wins, since a restart would make that one too.
         stays = asked == request and self._still_held(earlier) < self._still_held(allocation)
@@ -122,7 +130,7 @@ class OpenEnded:
 
     def _freest(
         self, request: Request, compiled: CompiledRequest, ultimate: State, final: State
-    ) -> Allocation:
+    ) -> Generator[None, None, Allocation]:
         """Match as if the fewest nodes, freest first, had been vacated."""
         remaining = self._by_freedom(compiled, ultimate, final)
         ranks = [final.cluster_index.pool_rank]
@@ -145,6 +153,7 @@ class OpenEnded:
             else:
                 too_few = count
             count = (too_few + enough) // 2 if found else count * 2 + 1
+            yield
         choose = partial(self._least_missed, final)
         return repack_reservation(self._matcher, request, *found, choose)
 

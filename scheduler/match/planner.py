@@ -19,14 +19,15 @@ from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.node_timeline import NOW, NodeTimeline, Portion
 from skerry.scheduler.match.open_ended import repack_reservation, swapped
+from skerry.scheduler.match.plan import Plan, Reservation
 from skerry.scheduler.match.readiness import Readiness
 from skerry.scheduler.match.running import Running
 from skerry.scheduler.match.state import ReadOnlyState, State
-from skerry.scheduler.match.timeline import Hold, Timeline
 from skerry.scheduler.model.allocation import Allocation, Grant
 
-Search = Generator[None, None, Hold | None]
-EFFORT_OF_PLACING = 3  # on one node
+Search = Generator[None, None, Reservation | None]
+_EFFORT_OF_PLACING = 3  # on one node
+_EFFORT_OF_MATCHING = 12  # the same, for all the matches that one reservation takes
 _PORTIONS = 2048
 _EXACT_TRIES = 48  # of a request with several chunks, each of which may take milliseconds
 # A job is wide if it takes this many nodes and this part of all. Looking at every node once then
@@ -57,13 +58,16 @@ class Planner:
         least = max(_WIDE_NODES, len(self._live.cluster.nodes) // _WIDE_PART)
         return compiled.fewest_nodes >= least and single_of(compiled) is not None
 
-    def backlog(self, compiled: CompiledRequest, changed: int) -> float:
-        """Return about what effort `warm` will take, once so many more nodes have changed."""
+    def effort_for_first(self, compiled: CompiledRequest, changed: int) -> float:
+        """Return about what a first reservation takes, once so many more nodes have changed."""
+        by_matching = compiled.fewest_nodes * _EFFORT_OF_MATCHING
         if not self.is_wide(compiled) or not (single := single_of(compiled)):
-            return 0
+            return by_matching
         portion, readiness = self.portion_of(single.chunk), self._kept_for(single)
         stale = len(readiness.stale) + changed if readiness else inf
-        return min(stale, portion.hosts.bit_count()) * Readiness.effort_on_node(portion)
+        warming = min(stale, portion.hosts.bit_count()) * Readiness.effort_on_node(portion)
+        # Where counts do not tell, a claim is found by matching.
+        return warming + (0 if portion.is_counted_everywhere else by_matching)
 
     def warm(self, running: Running, compiled: CompiledRequest) -> Iterator[None]:
         """Bring up to date what the request needs if it is first. Nothing may change in a pause."""
@@ -71,34 +75,33 @@ class Planner:
             yield from self._first_readiness(single).refresh(running, running.timelines.__getitem__)
 
     def by_units(
-        self, timeline: Timeline, compiled: CompiledRequest, now: float, duration: float
+        self, plan: Plan, compiled: CompiledRequest, now: float, duration: float
     ) -> Search:
         """Search for a request of one chunk. A wide one that has no start may get a claim."""
-        single, running = single_of(compiled), timeline.running
+        single, running = single_of(compiled), plan.running
         assert single, "only equal units can be counted"
-        portion, count, is_wide = (
-            self.portion_of(single.chunk),
-            single.count,
-            self.is_wide(compiled),
-        )
-        if is_wide and not timeline.holds:
-            yield from self.warm(running, compiled)
-            found = self._first_readiness(single).choose()
+        portion, count = self.portion_of(single.chunk), single.count
+        is_wide = self.is_wide(compiled)
+        if is_wide and not plan.reservations:
+            readiness = self._first_readiness(single)
+            yield from readiness.refresh(running, plan.node)
+            found = readiness.choose()
         else:
-            found = yield from timeline.earliest(portion, count, now, duration)
+            found = yield from plan.earliest(portion, count, now, duration)
             if not found and is_wide and portion.is_counted_everywhere:
                 readiness = self._new_readiness(portion, count, has_starts=False)
-                yield from readiness.refresh(running, timeline.node)
+                yield from readiness.refresh(running, plan.node)
                 found = readiness.choose()
         if found is None:
             return None
         since, tiers = found
         since = since if since == NOW else max(since, nextafter(now, inf))
-        return Hold(since, _end(since, now, duration), sum(tiers.values()), portion, tiers)
+        end = _end(since, now, duration)
+        return Reservation(max(since, now), since, end, sum(tiers.values()), portion, tiers)
 
     def by_matching(
         self,
-        timeline: Timeline,
+        plan: Plan,
         request: Request,
         compiled: CompiledRequest,
         now: float,
@@ -111,25 +114,29 @@ class Planner:
         floor, portions = NOW, []
         for chunk, count in counts.most_common():
             portions.append(portion := self.portion_of(chunk))
-            sweep = yield from timeline.sweep(portion, now, duration, floor)
-            if (alone := (yield from sweep.first(count, count))) is None:
+            openings = yield from plan.openings(portion, now, duration, floor)
+            if (alone := (yield from openings.first(count, count))) is None:
                 return None
             floor = alone
         weakest = Portion.weakest(portions, compiled.allowed, is_any=_takes_regions(compiled))
         view, pool_rank = self._live.copy(), self._live.cluster_index.pool_rank
-        moments = [time for time, *_ in timeline.node(pool_rank).counts]
-        sweep = yield from timeline.sweep(weakest, now, duration, floor)
-        for since in _thinned(sweep.starts(0, moments=moments)):
+        moments = [time for time, *_ in plan.node(pool_rank).counts]
+        openings = yield from plan.openings(weakest, now, duration, floor)
+        for since in _thinned(openings.starts(0, moments=moments)):
             if since is not None:
-                end, ranks = _end(since, now, duration), sweep.changed & sweep.units.keys()
-                sweep.changed.clear()
-                yield from _show(view, timeline, [*ranks, pool_rank], since, end)
-                timeline.running.effort += (1 + compiled.fewest_nodes) * EFFORT_OF_PLACING
-                if allocation := self._matcher.match(request, view, nodes := to_mask(sweep.units)):
+                end, ranks = _end(since, now, duration), openings.changed & openings.units.keys()
+                openings.changed.clear()
+                yield from _show(view, plan, [*ranks, pool_rank], since, end)
+                plan.running.effort += (1 + compiled.fewest_nodes) * _EFFORT_OF_PLACING
+                if allocation := self._matcher.match(
+                    request, view, nodes := to_mask(openings.units)
+                ):
                     if since != NOW:
                         yield
                         allocation = self._sparing(request, compiled, allocation, view, nodes)
-                    return Hold.exactly(allocation, since, end, view.cluster_index)
+                    return Reservation.of_allocation(
+                        allocation, since, now, end, view.cluster_index
+                    )
             yield
         return None
 
@@ -184,15 +191,13 @@ def _takes_regions(compiled: CompiledRequest) -> bool:
     return any(need.exclusive and need.wide and need.type != "node" for need in needs)
 
 
-def _show(
-    view: State, timeline: Timeline, ranks: list[int], since: float, end: float
-) -> Iterator[None]:
+def _show(view: State, plan: Plan, ranks: list[int], since: float, end: float) -> Iterator[None]:
     """Set those nodes of the view to what stays free from one time until the other."""
     known: dict[NodeTimeline, FreeResources] = {}
     for rank in ranks:
-        if (node := timeline.node(rank)) not in known:
+        if (node := plan.node(rank)) not in known:
             known[node] = node.exact.throughout(since, end)
-            timeline.running.effort += 1 + len(node.bookings)
+            plan.running.effort += 1 + len(node.bookings)
             yield
         if known[node] is not view.index.free[rank]:
             view.index.put(rank, known[node])

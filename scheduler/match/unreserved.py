@@ -11,9 +11,9 @@ from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.node_timeline import NodeTimeline, Portion
+from skerry.scheduler.match.plan import Plan, Reservation
 from skerry.scheduler.match.running import BATCH
 from skerry.scheduler.match.state import ReadOnlyState
-from skerry.scheduler.match.timeline import Hold, Timeline
 
 _EFFORT_OF_COUNTING, _EFFORT_OF_CHOOSING = 1.5, 3  # on one node, by whether its ids matter
 
@@ -31,34 +31,34 @@ class Unreserved:
     def __init__(self, live: ReadOnlyState) -> None:
         self.state, self.stale = live.copy(), 0
         self._live, self._end, self._limit = live, inf, inf
-        self._holds: tuple[Hold, ...] = ()
+        self._reservations: tuple[Reservation, ...] = ()
         self._pinned = 0
 
-    def follow(self, timeline: Timeline, end: float, budget: float) -> None:
+    def follow(self, plan: Plan, end: float, budget: float) -> None:
         """Show that plan until that end from now on, and pause once so much effort is spent."""
-        before, holds = self._holds, timeline.holds
-        if holds is not before or end != self._end:
+        before, after = self._reservations, plan.reservations
+        if after is not before or end != self._end:
             index, pool = self._live.index, 1 << self._live.cluster_index.pool_rank
             current = (index.nodes_in(index.grid.with_room) | pool) & ~self.stale
-            differing = self._pinned | timeline.pinned
-            if len(before) == len(holds) == 1 and _is_moved(before[0], holds[0]):
+            differing = self._pinned | plan.pinned
+            if len(before) == len(after) == 1 and _is_moved(before[0], after[0]):
                 # Most exits move the start a little, past the ends on only a few nodes.
-                differing |= _regrouped(before[0], holds[0])
-                early, late = sorted((before[0].since, holds[0].since))
-                nodes = timeline.running.timelines
-                ranks = ascending(holds[0].nodes & current & ~differing)
+                differing |= _regrouped(before[0], after[0])
+                early, late = sorted((before[0].since, after[0].since))
+                nodes = plan.running.timelines
+                ranks = ascending(after[0].nodes & current & ~differing)
                 differing |= to_mask(r for r in ranks if nodes[r].change_after(early) <= late)
             else:
-                for old, new in zip_longest(before, holds):
+                for old, new in zip_longest(before, after):
                     if end != self._end or old is not new:
                         differing |= _difference(old, new, is_same_view=end == self._end)
             self.stale |= differing & current
-        self._holds, self._pinned, self._end = holds, timeline.pinned, end
-        self._limit = timeline.running.effort + budget
+        self._reservations, self._pinned, self._end = after, plan.pinned, end
+        self._limit = plan.running.effort + budget
 
-    def refresh(self, timeline: Timeline, nodes: int) -> None:
+    def refresh(self, plan: Plan, nodes: int) -> None:
         """Work those nodes out. It may raise `Paused`."""
-        index, live, running = self.state.index, self._live.index.free, timeline.running
+        index, live, running = self.state.index, self._live.index.free, plan.running
         pool_rank = self._live.cluster_index.pool_rank
         known: dict[NodeTimeline, FreeResources] = {}
         for number, rank in enumerate(ascending(nodes & self.stale), 1):
@@ -67,16 +67,16 @@ class Unreserved:
                 raise Paused
             avail = live[rank]
             if avail.cores & ~avail.out_cores or rank == pool_rank or avail.idle:
-                if (node := timeline.node(rank)) not in known:
+                if (node := plan.node(rank)) not in known:
                     known[node] = node.left_until(self._end) if node.bookings else avail
-                    dear = node.is_particular * len(node.bookings)
+                    dear = node.needs_ids(self._end) * len(node.bookings)
                     running.effort += _EFFORT_OF_COUNTING + _EFFORT_OF_CHOOSING * dear
                 avail = known[node]
             if avail is not index.free[rank]:
                 index.put(rank, avail)
         self.stale &= ~nodes
 
-    def first_passing(self, timeline: Timeline, portion: Portion, among: int, most: int) -> int:
+    def first_passing(self, plan: Plan, portion: Portion, among: int, most: int) -> int:
         """Return the first nodes, in the policy's order of what is free now, that may take a unit.
 
         Which nodes happened to be stale makes no difference.
@@ -85,11 +85,11 @@ class Unreserved:
         among = portion.passing(self.state.index, among & ~self.stale) | among & self.stale
         among = portion.passing(live, among)
         if among.bit_count() <= most:
-            self.refresh(timeline, among)
+            self.refresh(plan, among)
             return portion.passing(self.state.index, among)
         ranks, found, size = chunk.context.policy.order(live, chunk.buckets, among), 0, most
         while (missing := most - found.bit_count()) and (batch := list(islice(ranks, size))):
-            self.refresh(timeline, nodes := to_mask(batch))
+            self.refresh(plan, nodes := to_mask(batch))
             passing = portion.passing(self.state.index, nodes)
             if passing.bit_count() > missing:
                 passing = to_mask(islice((rank for rank in batch if passing >> rank & 1), missing))
@@ -97,23 +97,23 @@ class Unreserved:
         return found
 
 
-def _is_moved(old: Hold, new: Hold) -> bool:
-    """Return whether two lone holds differ only in their nodes, and in a start that both have."""
+def _is_moved(old: Reservation, new: Reservation) -> bool:
+    """Return whether two lone reservations differ only in their nodes and their known starts."""
     is_alike = old.portion is not None and old.portion is new.portion
     return is_alike and old.since != new.since and inf not in (old.since, new.since)
 
 
-def _regrouped(old: Hold, new: Hold) -> int:
-    """Return the nodes on which two holds of one portion have other numbers of units."""
+def _regrouped(old: Reservation, new: Reservation) -> int:
+    """Return the nodes on which two reservations of one portion have other numbers of units."""
     nodes = 0
     for units in old.tiers.keys() | new.tiers:
         nodes |= old.tiers.get(units, 0) ^ new.tiers.get(units, 0)
     return nodes
 
 
-def _difference(old: Hold | None, new: Hold | None, *, is_same_view: bool) -> int:
-    """Return the nodes on which two holds may not leave the same."""
-    is_alike = old and new and old.portion and (*old[:2], old.portion) == (*new[:2], new.portion)
-    if old and new and is_alike and is_same_view:
+def _difference(old: Reservation | None, new: Reservation | None, *, is_same_view: bool) -> int:
+    """Return the nodes on which two reservations may not leave the same."""
+    is_alike = old and new and old.portion and old.portion is new.portion
+    if old and new and is_alike and is_same_view and (old.since, old.end) == (new.since, new.end):
         return _regrouped(old, new)
     return (old.nodes if old else 0) | (new.nodes if new else 0)

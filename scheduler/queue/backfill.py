@@ -522,11 +522,10 @@ class BackfillScheduler:
     def _plan_ahead(self, now: float, budget: int) -> int:
         """Spend the rest of a pass on estimates, and return the cost."""
         front = self._state.reservations
-        if self.keeps_estimates and not front.calendar.has_paused:
-            return self._reserve(now, len(front.deferred), budget)
-        if not front.is_cold:
-            return 0
-        front.warm(budget)
+        if not front.calendar.has_paused:
+            most = len(front.deferred) if self.keeps_estimates else int(front.is_cold)
+            return self._reserve(now, most, budget)
+        front.calendar.resume(budget)
         self._state.revision += 1
         return budget
 
@@ -539,7 +538,8 @@ class BackfillScheduler:
             state.revision += 1
             cost += (own := _COST_OF_RESERVATION + int(front.calendar.effort - effort))
             cost += tally.choices - choices
-            state.cost += own - int(front.calendar.upkeep - upkeep)
+            if state.policy.backfills:  # Else no start waits for it, and it is never worth keeping.
+                state.cost += own - int(front.calendar.upkeep - upkeep)
             if cost >= budget:
                 break
         return cost

@@ -12,7 +12,9 @@ from bisect import bisect_left
 from collections.abc import Generator, Iterable, Iterator
 from math import inf
 
+from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.free import BookingError
+from skerry.scheduler.match.plan import Reservation
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job, JobState
@@ -24,6 +26,7 @@ _MOST_FAILURES = 8
 _SLICE = 1500  # in a pass's units: some 15 ms
 _MOST_SLICES = 50  # After these, a look takes up no further job: its books are a second old.
 _COST_OF_TRY = 8  # beyond what the matcher counts. Taking or releasing a grant costs 1.
+_COST_OF_IDS = 6  # of a reservation, on one node
 _REST_SECONDS = 0.0002  # after a look, for each preemptible job: some ten times what it costs
 # After each time that jobs have yielded to one job. At first a newcomer may have taken its room.
 _PAUSES = (0.0, 10.0, 60.0, 600.0, 3600.0)
@@ -142,8 +145,11 @@ class _Look:
         """Yield the cost of each step. After any of them, `_queue` may have become a copy."""
         front = self._queue.reservations
         if front.deferred and not front.made:
-            front.make_next(self._now)
-        reserved, failures = front.made.copy(), 0
+            front.make_next(self._now, _SLICE)
+        # The real calendar moves on between slices.
+        calendar, reserved = front.calendar.copy(self._state.copy()), front.made.copy()
+        first, failures = front.first, 0
+        unserved: list[Job] = []  # whose reservations are yet to be taken out of `_state`
         self._queue.reset()
         yield from self._release(list(self._queue.yielding))
         while self._ripe and failures < _MOST_FAILURES:
@@ -157,6 +163,10 @@ class _Look:
             if why := queue.why_withheld(job, self._now):
                 queue.withhold(job, why, self._now)
                 continue
+            # Room that is made on their reservations would not be given to a later job.
+            for each in unserved:
+                yield from self._keep_for(each, reserved.get(each), calendar)
+            unserved.clear()
             allocation = yield from self._make_room(job)
             queue = self._queue
             if allocation:
@@ -166,15 +176,18 @@ class _Look:
                 continue
             failures += 1 if queue.policy.backfills else _MOST_FAILURES
             queue.parking.for_equals(job)
-            # Room that is made on its reservation would not be given to a later job.
-            if job in reserved:
-                if self.slices:  # The real calendar has moved on, and no longer knows its ids.
-                    queue.reservations.deferred.append(job)
-                    queue.reservations.make_next(self._now)
-                    reserved[job] = queue.reservations.made[job]
-                for grant in reserved[job].allocation.grants:
-                    self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
+            if job is first or job in reserved:
+                unserved.append(job)
                 queue.promise(job)
+
+    def _keep_for(self, job: Job, made: Reservation | None, calendar: Calendar) -> Iterator[int]:
+        """Withdraw the job's reservation, which is made first if that was too dear until now."""
+        while made is None:
+            made = calendar.reserve_within(_SLICE, job.id, job.request, self._now, job.span)
+            yield _SLICE
+        for grant in calendar.grants_of(made):
+            self._state.withdraw(grant.rank, cores=grant.cores, gpus=grant.gpus)
+            yield _COST_OF_IDS
 
     def _make_room(self, job: Job) -> Generator[int, None, Allocation | None]:
         """Place the job, and choose the fewest ripe jobs that must leave for that."""

@@ -9,7 +9,8 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.calendar import Calendar, Reservation
+from skerry.scheduler.match.calendar import Calendar
+from skerry.scheduler.match.plan import Reservation
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.job import Demands, Job
 from skerry.scheduler.queue.fairshare import FairShare
@@ -73,13 +74,10 @@ class Reservations:
         """Whether passes must do more before a reader may ask what the reservations leave."""
         if self.calendar.has_paused:
             return True
-        is_due = self.deferred and not self.made
-        return bool(is_due) and self.calendar.backlog(self.deferred[0].request) > _MOST_AT_ONCE
-
-    def warm(self, budget: float) -> None:
-        """Do so much of the work that `is_cold` tells of."""
-        if first := self.first:
-            self.calendar.warm(first.request, budget)
+        if self.made or not self.deferred:
+            return False
+        # A reader drafts the first reservation in one go, so passes must make one that is dear.
+        return self.calendar.effort_for_first(self.deferred[0].request) > _MOST_AT_ONCE
 
     def make_next(self, now: float, budget: float = inf) -> None:
         """Reserve for the first deferred job, or get as far with that as the budget allows."""

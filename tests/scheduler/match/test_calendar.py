@@ -170,7 +170,7 @@ def test_hundreds_of_jobs_that_end_together_make_room_for_hundreds():
     asked = request("slot>core")
     reserved = [queue.calendar.reserve(job, asked, 0, 10) for job in range(200, 601)]
     assert [each.start for each in reserved] == [10] * 200 + [20] * 200 + [30]
-    assert len({(each.start, each.allocation) for each in reserved}) == 401
+    assert len({(each.start, queue.calendar.allocation_of(each)) for each in reserved}) == 401
 
 
 def test_a_request_of_several_parts_gets_a_start_behind_many_different_ends():

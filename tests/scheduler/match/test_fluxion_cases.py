@@ -1,6 +1,7 @@
 """Replays the expected output of Fluxion's own tests. docs/matching.md lists the differences."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -34,10 +35,10 @@ def cluster_of(graph):
 
 
 class RebookingCalendar(Calendar):
-    def book(self, hold, now):
-        """Holds again a reservation that was dropped."""
+    def book(self, reservation):
+        """Books again a reservation that was dropped."""
         list(self._running.catch_up())
-        self._hold(hold, now)
+        self._book(reservation)
 
 
 class Replay:
@@ -68,10 +69,9 @@ class Replay:
         if step["op"] == "allocate":
             return "busy", None, None
         reservation = self.calendar.reserve(step["job"], request, 0, duration)
-        self.reserved[step["job"]] = reservation.hold._replace(
-            portion=None, allocation=reservation.allocation
-        )
-        return "reserved", reservation.start, reservation.allocation
+        allocation = self.calendar.allocation_of(reservation)
+        self.reserved[step["job"]] = replace(reservation, portion=None, exactly=allocation)
+        return "reserved", reservation.start, allocation
 
     def cancel(self, job):
         if self.reserved.pop(job, None) is None:
@@ -79,7 +79,7 @@ class Replay:
             self.calendar.remove(job)
         self.calendar.clear()
         for reservation in self.reserved.values():  # Fluxion's other reservations do not move
-            self.calendar.book(reservation, 0)
+            self.calendar.book(reservation)
         return "cancelled"
 
 

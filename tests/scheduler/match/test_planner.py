@@ -78,7 +78,7 @@ class Story:
             kept = [each for each in dated if each.start <= moment < each.end]
             kept += [each for each in reservations if each.start == inf and moment == 1e9]
             avails = then.index.free
-            for grant in (grant for each in kept for grant in each.allocation.grants):
+            for grant in (grant for each in kept for grant in self.calendar.grants_of(each)):
                 avails[grant.rank] = avails[grant.rank].allocate(grant)
             for rank, avail in enumerate(avails):
                 left.index.put(rank, left.index.free[rank].intersect(avail))
@@ -106,8 +106,8 @@ class Story:
         self.calendar.clear()
 
 
-def spelt_out(plan):
-    return [(each.start, each.allocation) for each in plan]
+def spelt_out(calendar, plan):
+    return [(each.start, calendar.allocation_of(each)) for each in plan]
 
 
 def with_room(state):
@@ -123,11 +123,11 @@ def compare_with_a_new_calendar(seed):
     for _ in range(8):
         story.move_on()
         fresh, plan = story.anew(), story.plan(story.calendar, budget=1)
-        assert spelt_out(plan) == spelt_out(story.plan(fresh))
+        assert spelt_out(story.calendar, plan) == spelt_out(fresh, story.plan(fresh))
         for end in story.now + 40, inf:
             met = {each: each for each in plan if each.start < end or end == inf}
             for last, left in story.calendar.narrowing(met, end, -1):
-                added = [each for each in met if each.turn <= last.turn]
+                added = [each for each in met if plan.index(each) <= plan.index(last)]
                 slowly = story.left_by(added, end)  # Fewer of them might do with other ids.
                 assert left.totals().cores >= slowly.totals().cores
                 assert len(added) < len(met) or with_room(left) == with_room(slowly)
@@ -142,7 +142,8 @@ def compare_with_a_new_calendar(seed):
                 story.start(allocation, duration)
                 if not story.calendar.is_settled:
                     break
-                assert spelt_out(plan) == spelt_out(story.plan(fresh := story.anew()))
+                fresh = story.anew()
+                assert spelt_out(story.calendar, plan) == spelt_out(fresh, story.plan(fresh))
 
 
 def test_a_calendar_that_lives_on_answers_as_a_new_one_does():

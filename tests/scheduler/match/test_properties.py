@@ -137,12 +137,11 @@ class Diary:
                 state.take(allocation)  # raises if two bookings overlap
         return state
 
-    def note(self, reserved):
+    def note(self, calendar, reserved):
         """Takes the ids that the reservations now have. Those that they trade for must do too."""
         for job, (request, own) in reserved.items():
-            self.check_satisfies(request, allocation := own.allocation)
+            self.check_satisfies(request, allocation := calendar.allocation_of(own))
             self.bookings[job] = own.start, own.end, allocation
-        return self
 
     def check(self):
         for start, _, _ in self.bookings.values():
@@ -198,8 +197,9 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monk
                 assert not world.fits(request)
                 del waiting[job]
             else:
-                start, allocation, end = own.start, own.allocation, own.end
-                earliest = min(earliest, diary.note(reserved).earliest(request, now, duration))
+                start, allocation, end = own.start, calendar.allocation_of(own), own.end
+                diary.note(calendar, reserved)
+                earliest = min(earliest, diary.earliest(request, now, duration))
                 assert start > now and (start == earliest or not exact)
                 if start == inf:
                     claims.append(allocation)
@@ -207,7 +207,7 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monk
                     reserved[job] = request, own
                 if allocation.grants:
                     diary.check_satisfies(request, allocation)
-            diary.note(reserved)
+            diary.note(calendar, reserved)
             if job in diary.bookings and duration == inf:
                 held = world.entries(allocation)[0]
                 assert not any(held & world.entries(claim)[0] for claim in claims)

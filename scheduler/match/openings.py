@@ -20,7 +20,7 @@ _EFFORT_OF_STEP = 0.03  # in its timeline
 _EFFORT_BETWEEN_PAUSES = 100
 
 
-class Sweep:
+class Openings:
     """One search, from a floor on. `booked` has the timelines of the nodes with reservations."""
 
     def __init__(

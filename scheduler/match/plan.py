@@ -1,70 +1,90 @@
-"""The reservations of one plan, on their nodes."""
+"""A plan: the reservations that have been made since the last exit, in turn and on their nodes."""
 
 from collections.abc import Generator, Iterable, Iterator
 from copy import copy
+from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
 
 from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.match.node_timeline import NOW, Booking, NodeTimeline, Portion
+from skerry.scheduler.match.openings import Openings
 from skerry.scheduler.match.readiness import Tiers
 from skerry.scheduler.match.running import BATCH, Running
-from skerry.scheduler.match.sweep import Sweep
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 _EFFORT_OF_BOOKING = 1.5  # on one node
 
 
-class Hold(NamedTuple):
-    """What one reservation keeps: tiers of a portion, or else exactly an allocation."""
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """The resources that are kept for a waiting job, and for when.
 
-    since: float  # may be NOW; math.inf for a claim
+    They are so many units of a portion on each node, or else `exactly` one allocation.
+    """
+
+    start: float  # math.inf for a claim, which waits for a job that has no time limit
+    since: float  # the same, but NOW if it need not wait for any job, even one that has overrun
     end: float
-    nodes: int
-    portion: Portion | None
-    tiers: Tiers
-    allocation: Allocation | None = None
+    nodes: int  # none for a claim to which earlier ones leave nothing
+    portion: Portion | None = None
+    tiers: Tiers = field(default_factory=dict)
+    exactly: Allocation | None = None
 
     @staticmethod
-    def exactly(allocation: Allocation, since: float, end: float, index: ClusterIndex) -> "Hold":
+    def of_allocation(
+        allocation: Allocation, since: float, now: float, end: float, index: ClusterIndex
+    ) -> "Reservation":
         nodes = to_mask(grant.rank for grant in index.bookings(allocation))
-        return Hold(since, end, nodes, None, {}, allocation)
+        return Reservation(max(since, now), since, end, nodes, exactly=allocation)
+
+    def samples(self) -> Iterator[tuple[Allocation, int]]:
+        """Yield allocations, each with a number, that add up to its size. That is cheap."""
+        if self.exactly is not None:
+            yield self.exactly, 1
+        elif portion := self.portion:
+            for topo, ranks in portion.chunk.context.cluster_index.ranks_of.items():
+                for units, nodes in self.tiers.items():
+                    both = nodes & ranks
+                    if both and (grant := portion.place(units, FreeResources.unused(topo))):
+                        yield (
+                            Allocation((_on_rank(both.bit_length() - 1, grant),)),
+                            both.bit_count(),
+                        )
 
 
-class Timeline:
+class Plan:
     """It holds until a job ends or anything leaves service. `running` must have caught up."""
 
     def __init__(self, running: Running) -> None:
         self.running, self.outages = running, running.state.outages
-        self.holds: tuple[Hold, ...] = ()  # in turn
-        self.held = 0  # the nodes of those
+        self.reservations: tuple[Reservation, ...] = ()  # in turn
+        self.nodes = 0  # the nodes of those
         self.pinned = 0  # the nodes whose bookings have kept their ids when a job started there
         self._booked: dict[int, NodeTimeline] = {}
-        # The last hold goes onto its nodes only as they are asked for: a lone one seldom does.
-        self._applied = 0
+        # The last one goes onto its nodes only as they are asked for: a lone one seldom does.
+        self._applied = 0  # how many are on all their nodes
         self._successors: dict[tuple[NodeTimeline, int], NodeTimeline] = {}
         self._floors: dict[tuple[Portion, Count, float], float] = {}  # the last start of each
 
-    def copy(self, running: Running) -> "Timeline":
+    def copy(self, running: Running) -> "Plan":
         twin = copy(self)
         twin.running, twin._successors = running, {}
         twin._booked, twin._floors = self._booked.copy(), self._floors.copy()
         return twin
 
-    def hold(self, hold: Hold) -> int:
-        """Add a reservation, and return its turn."""
-        self.held |= hold.nodes
+    def add(self, reservation: Reservation) -> None:
+        self.nodes |= reservation.nodes
         for _ in self._apply_last():
             pass
-        self.holds += (hold,)
-        return len(self.holds) - 1
+        self.reservations += (reservation,)
 
     def node(self, rank: int) -> NodeTimeline:
         node = self._booked.get(rank) or self.running.timelines[rank]
-        if self._applied < len(self.holds) and self.holds[-1].nodes >> rank & 1:
+        if self._applied < len(self.reservations) and self.reservations[-1].nodes >> rank & 1:
             node = self._booked[rank] = self._with_last(node, rank)
         return node
 
@@ -85,18 +105,17 @@ class Timeline:
             self._booked[rank] = known[key]
             self.pinned |= before.is_particular << rank
 
-    def allocation_of(self, turn: int) -> Allocation:
-        hold = self.holds[turn]
-        if hold.allocation is not None:
-            return hold.allocation
+    def grants_of(self, reservation: Reservation) -> Iterator[Grant]:
+        if reservation.exactly is not None:
+            yield from reservation.exactly.grants
+            return
+        turn = self.reservations.index(reservation)
         known: dict[NodeTimeline, Grant | None] = {}
-        grants = []
-        for rank in ascending(hold.nodes):
+        for rank in ascending(reservation.nodes):
             if (node := self.node(rank)) not in known:
-                known[node] = node.grant_of(turn, hold.portion)
+                known[node] = node.grant_of(turn, reservation.portion)
             if grant := known[node]:
-                grants.append(_on_rank(rank, grant))
-        return Allocation(tuple(grants))
+                yield _on_rank(rank, grant)
 
     def outline(self, turn: int, ranks: list[int]) -> Allocation:
         """Return a reservation's ids and amounts on some of its nodes, without its slots."""
@@ -112,34 +131,36 @@ class Timeline:
         floor = self._floors.get(key := (portion, count, duration), NOW)
         if floor == inf:
             return None
-        sweep = yield from self.sweep(portion, now, duration, floor)
-        found = yield from sweep.earliest(count)
+        openings = yield from self.openings(portion, now, duration, floor)
+        found = yield from openings.earliest(count)
         self._floors[key] = found[0] if found else inf
         return found
 
-    def sweep(
+    def openings(
         self, portion: Portion, now: float, duration: float, floor: float
-    ) -> Generator[None, None, Sweep]:
+    ) -> Generator[None, None, Openings]:
+        """Begin a search beside these reservations."""
         yield from self._apply_last()
-        return Sweep(self.running, self._booked, portion, now, duration, floor)
+        return Openings(self.running, self._booked, portion, now, duration, floor)
 
     def _apply_last(self) -> Iterator[None]:
-        if self._applied == len(self.holds):
+        if self._applied == len(self.reservations):
             return
-        for number, rank in enumerate(ascending(self.holds[-1].nodes), 1):
+        for number, rank in enumerate(ascending(self.reservations[-1].nodes), 1):
             node = self._booked.get(rank) or self.running.timelines[rank]
             self._booked[rank] = node = self._with_last(node, rank)
             self.running.effort += _EFFORT_OF_BOOKING * (2 if node.is_particular else 1)
             if not number % BATCH:
                 yield
-        self._applied = len(self.holds)
+        self._applied = len(self.reservations)
         self._successors.clear()
 
     def _with_last(self, node: NodeTimeline, rank: int) -> NodeTimeline:
-        turn, (since, end, _, portion, tiers, allocation) = self._applied, self.holds[-1]
+        turn, last = self._applied, self.reservations[-1]
+        since, end, tiers = last.since, last.end, last.tiers
         if node.bookings and node.bookings[-1].turn == turn:
             return node
-        if allocation is not None:
+        if (allocation := last.exactly) is not None:
             cluster_index = self.running.state.cluster_index
             if rank == cluster_index.pool_rank:
                 grant = cluster_index.bookings(allocation)[-1]
@@ -151,7 +172,7 @@ class Timeline:
         else:
             units = next(units for units, nodes in tiers.items() if nodes >> rank & 1)
         if (successor := self._successors.get((node, units))) is None:
-            successor = node.booked(Booking(turn, since, end, portion, units))
+            successor = node.booked(Booking(turn, since, end, last.portion, units))
             self._successors[node, units] = successor
         return successor
 
