@@ -327,8 +327,9 @@ class Transitions:
     def start(self, job: Job, at: float) -> None:
         self._log(job, at, "start")
         job.started = job.has_started = True
-        job.t_run = job.t_logged
-        self._table.scheduler_of(job).note_start(job)
+        if job.t_run != job.t_logged:
+            job.t_run = job.t_logged
+            self._table.scheduler_of(job).note_start(job)
         if verdicts := self._table.dependencies.job_starts(job):
             self.decide(verdicts, at)
 

@@ -35,6 +35,7 @@ from skerry.scheduler.model.commands import (
     NoteStart,
     Recall,
     Record,
+    RecordAllocation,
     RecordAttempt,
     RecordUse,
     Start,
@@ -42,7 +43,7 @@ from skerry.scheduler.model.commands import (
     SuccessorAction,
 )
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobState, Outcome
+from skerry.scheduler.model.job import HOLD_URGENCY, Job, JobSnapshot, JobState, Outcome
 from skerry.scheduler.model.submission import QueueFullError, Submission
 from skerry.scheduler.store.store import Mode, Store
 
@@ -401,14 +402,13 @@ class Daemon:
 
     def _perform(self, command: Command) -> None:
         if isinstance(command, Record):  # A `match` would take twice as long.
-            if (job := command.job).state is JobState.INACTIVE:
-                if ended := self._awaited.pop(job.id, None):
-                    ended.set()
-                self._launcher.job_ends(job)
-                self.counters.ended[job.result] += 1
+            if command.job.state is JobState.INACTIVE:
+                self._note_end(command.job)
         elif isinstance(command, Start):
             self._launcher.launch(command)
             self.counters.count_start(command.job)
+        elif isinstance(command, RecordAllocation):
+            pass  # Every job has one, which is spared the tests below.
         elif isinstance(command, SuccessorAction):
             self._perform_for_successor(command)
         elif isinstance(command, Forget):
@@ -424,6 +424,12 @@ class Daemon:
             self.counters.requeued += 1
         elif not isinstance(command, Fact):  # The other facts need only be stored.
             assert_never(command)
+
+    def _note_end(self, job: JobSnapshot) -> None:
+        if ended := self._awaited.pop(job.id, None):
+            ended.set()
+        self._launcher.job_ends(job)
+        self.counters.ended[job.result] += 1
 
     def _perform_for_successor(self, command: SuccessorAction) -> None:
         if isinstance(command, HandOver):

@@ -52,7 +52,9 @@ async def _collect_the_young() -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
         if process_time() - collected_at > _PERIOD_SECONDS / 2 and gc.isenabled():
-            gc.collect(2 if len(gc.get_objects(2)) > _OLD_OBJECTS else 1)
+            young, collections, _ = gc.get_count()
+            is_growing = collections or young > _OLD_OBJECTS // 2  # One scan then, and not two.
+            gc.collect(2 if is_growing or len(gc.get_objects(2)) > _OLD_OBJECTS else 1)
             collected_at = process_time()
 
 

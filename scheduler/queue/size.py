@@ -32,6 +32,9 @@ class Size(NamedTuple):
     nodes: int = 0
 
 
+_shared_size = lru_cache(_REMEMBERED, typed=True)(Size)  # Each running job keeps its size.
+
+
 class _Extremes(NamedTuple):
     """The least and the most that a cluster's nodes and GPUs have."""
 
@@ -145,7 +148,7 @@ def size_of(allocation: Allocation, cluster: Cluster, jobs: int = 1) -> Size:
         gpus += grant.gpus.bit_count()
         if grant.slices or grant.gpu_shares:
             gpus += _fractions(grant, cluster.nodes[grant.rank].inventory)
-    return Size(jobs, cores, gpus, len(allocation.grants))
+    return _shared_size(jobs, cores, gpus, len(allocation.grants))
 
 
 def _fractions(grant: Grant, inventory: Inventory) -> float:

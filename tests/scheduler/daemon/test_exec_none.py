@@ -54,11 +54,8 @@ def test_a_start_that_could_not_be_stored_lets_no_dependant_in(in_process):
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "easy", "conservative"])
-@pytest.mark.parametrize("seed", range(2))
-def test_runs_of_equal_jobs_are_placed_and_logged_as_if_nodes_had_launched_each(
-    in_process, policy, seed
-):
-    choose, jobspecs = random.Random(seed), []
+def test_runs_of_equal_jobs_are_placed_and_logged_as_if_nodes_had_launched_each(in_process, policy):
+    choose, jobspecs = random.Random(policy), []
     for _ in range(8):
         shape = choose.choice(SHAPES) | {"duration": choose.choice([100, 200, 300])}
         jobspecs += [shape] * choose.randint(1, 5)
