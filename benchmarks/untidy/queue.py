@@ -47,8 +47,12 @@ def backfill(python: str) -> Iterator[str]:
         with serving(*_CLUSTER, "--queue-policy", policy, python=python) as daemon:
             gate = daemon.submit(nodes=16, duration=1000)
             daemon.submit_all(waiting)
-            settle(daemon)
             daemon.call("POST", f"/v1/jobs/{gate}/cancel")
+            # This one also waits until the requests before it have been read.
+            with metered(daemon) as cost:
+                first = daemon.call("GET", f"/v1/jobs/{daemon.submit(duration=0.1)}?wait=20")
+            wait = f"{first['t_run'] - first['t_submit']:.2f}" if first["t_run"] else "over 20"
+            yield f"behind {label}: one that comes straight after them waits {wait} s; {cost}"
             time.sleep(3)
             with metered(daemon) as cost:
                 small = []
@@ -58,7 +62,7 @@ def backfill(python: str) -> Iterator[str]:
                 jobs = [daemon.call("GET", f"/v1/jobs/{id}?wait=1") for id in small]
             waits = [job["t_run"] - job["t_submit"] for job in jobs if job["t_run"]]
             longest = f"the slowest after {1000 * max(waits, default=0):.0f} ms"
-            yield f"behind {label}: {len(waits)} of {len(jobs)} start, {longest}; {cost}"
+            yield f"  later, {len(waits)} of {len(jobs)} start, {longest}; {cost}"
 
 
 def variety(python: str) -> Iterator[str]:
