@@ -56,7 +56,7 @@ _COST_OF_RESERVATION = 20
 _MOST_CHOICES = 1000  # that a match replays in one pass, beyond those on one node
 # A wide match on nodes that all differ is made in parts too, but in no more than the memo holds.
 _MOST_PLACEMENTS, _MOST_PARTS = 800, 20
-_LEAST_PATIENCE = 2  # restarts in a row
+_RESTARTS = 2  # in a row, before a scout may set out
 _REACH = 2500  # The pass after those may try so much more, which mostly spares a scout.
 # The most work that is thrown away although it is still sound. It is well within one pass, since
 # work that spans two could be thrown away between them for ever.
@@ -81,9 +81,9 @@ class BackfillScheduler:
         self._fitted: tuple[Request | None, Outages | None] = None, None  # the last in service
         # Whether spare passes reserve for deferred jobs. A lone reservation is left to the view.
         self.keeps_estimates = self._state.policy.reservations > 1
-        # Restarts before a scout sets out: as many as the last one took passes, so that what
-        # comes free waits for a scout half of the time at most.
-        self._patience: float = _LEAST_PATIENCE
+        # Passes before the next scout: as many as the last one took, so that what comes free
+        # waits for a scout half of the time at most.
+        self._scout_rests: float = 0
 
     def _open(self, state: QueueState) -> None:
         self._state, self._backoff, self._preemption = state, Backoff(), Preemption(state)
@@ -97,7 +97,7 @@ class BackfillScheduler:
         """Return a scheduler with books of its own. It shares the jobs, and changes none."""
         twin = copy(self)
         twin._open(self.view.scratch(now))
-        twin._patience = inf
+        twin._scout_rests = inf
         return twin
 
     def freeze(self, now: float) -> "BackfillScheduler":
@@ -282,11 +282,13 @@ class BackfillScheduler:
         if not state.was_cut_short and (front.made or state.pending.is_shared):
             starts = (each.start for each in front.made.values() if now > front.made_at)
             self._reset_if_outdated(now, is_overdue=any(start <= now for start in starts))
-        is_last_try = state.restarts >= self._patience and state.pending.is_described
+        self._scout_rests = max(self._scout_rests - 1, 0)
+        is_stuck = state.restarts >= _RESTARTS and state.pending.is_described
+        is_last_try = is_stuck and not self._scout_rests
         left = yield from self._walk(now, budget, _REACH if is_last_try else 0, self._start)
         if is_last_try:
-            self._patience, state.restarts = _LEAST_PATIENCE, 0
-            if state.was_in_vain:
+            state.restarts = 0
+            if state.was_in_vain and not self.resources.state.index.is_full:
                 self._scout = self.copy(now)
                 state.reset()
         if left > 0 and (state.has_backfilled or state.pending.is_shared):
@@ -370,9 +372,21 @@ class BackfillScheduler:
 
         scout._state.fairshare.tick(now)
         yield from scout._walk(now, budget, 0, start)
-        self._patience += 1
+        self._scout_rests += 1
         if not scout._state.was_in_vain:
             self._start_over()
+
+    def _can_do_with(self, job: Job) -> bool:
+        """Tell a scout of a new job. Return False if it is too urgent to wait for the walk."""
+        if job.urgency > (self._next() or job).urgency:
+            return False
+        state = self._state
+        if job.request.members or job.id in state.running:  # Its books of those are out of date.
+            return True
+        # Others too wait for the next walk, or arrivals could keep this one from ending.
+        if state.pending.is_described and not state.jumps_the_queue(job):
+            self._add(job)
+        return True
 
     def _can_do_without(self, job: Job) -> bool:
         """Take a job out of a scout's queue. Return False if its walk would have to begin again."""
@@ -419,13 +433,12 @@ class BackfillScheduler:
     def _add(self, job: Job | None) -> None:
         if job is None:
             return
-        state, front = self._state, self._state.reservations
+        state = self._state
         state.may_preempt = True
-        last = next(reversed(front.deferred or front.made), None)
-        if last and state.pending.goes_before(job, last):
+        if state.jumps_the_queue(job):
             state.reset()
-        if self._scout and job.urgency > (self._scout._next() or job).urgency:
-            self._scout = None  # It must not be passed.
+        if self._scout and not self._scout._can_do_with(job):
+            self._scout = None
         state.pending.add(job)
         if state.pending.is_shared and job.attributes.user not in state.standings:
             state.add_standing(job.attributes.user)
@@ -490,9 +503,11 @@ class BackfillScheduler:
         state, front = self._state, self._state.reservations
         state.cost += _COST_OF_MATCH
         if not self._may_defer():
-            if not state.parking.for_room(job):
+            if state.too_long.get(job.request):
                 starts = (reservation.start for reservation in front.made.values())
                 state.parking.for_time(job, now, starts, front.calendar)
+            else:
+                state.parking.for_room(job)
         elif self._is_in_service(job.request):
             state.pending.set_aside(job)
             front.deferred.append(job)

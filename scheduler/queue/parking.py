@@ -171,17 +171,16 @@ class Parking:
                 if not is_same or (is_shared and first.attributes.user == user):
                     self._lift(scope)
 
-    def for_room(self, job: Job) -> bool:
-        """Park a job if it does not fit what is free, and return False if it does.
+    def for_room(self, job: Job) -> None:
+        """Park a job that does not fit what is free.
 
         Nothing may get a reservation from now until the next reset.
         """
-        return self._for_lack(job, self._busy, self._resources.state)
+        self._for_lack(job, self._busy, self._resources.state)
 
     def for_service(self, job: Job, in_service: ReadOnlyState) -> None:
         """Park a job that does not fit all that is in service."""
-        if not self._for_lack(job, self._out_of_service, in_service):
-            self._park_alone(job)  # Else the pass would never get past it.
+        self._for_lack(job, self._out_of_service, in_service)
 
     def for_time(self, job: Job, now: float, starts: Iterable[float], calendar: Calendar) -> None:
         """Park a job that fits what is free, but would delay a reservation with one of the starts.
@@ -209,13 +208,12 @@ class Parking:
     def for_equals(self, job: Job) -> None:
         """Park a job with those that have the same request."""
         if self._park_alone(job):
-            self._park(traits.equal(self._footprints.read(job.request)))
+            self._park(self._equal(job))
 
     def for_other_nodes(self, job: Job) -> None:
         """Park a job that fits only on nodes of which it is wary."""
         if self._park_alone(job):
-            query = traits.as_wary(traits.equal(self._footprints.read(job.request)), job)
-            self._park(traits.no_shorter(query, job.span or inf))
+            self._park(traits.as_wary(self._placed_alike(job), job))
 
     def for_deadline(self, job: Job, now: float, deadline: float) -> None:
         span = min(job.span, max(deadline - now, 0) + 2 * ulp(deadline))
@@ -244,8 +242,7 @@ class Parking:
             jobs = self._select(query, union(pending.opened(), pending.parked()))
             may_last &= not quotas.promised(scope, resource)
         if without(pending.only(job), jobs):  # Bounds did not show it.
-            alike = traits.equal(self._footprints.read(job.request))
-            alike = alike._replace(marks=[*alike.marks, scope])
+            alike = traits.under([scope], self._equal(job)) if is_least else self._placed_alike(job)
             jobs = union(jobs, pending.only(job), self._select(alike, pending.opened()))
         check = scope[0], resource
         pending.park(jobs)
@@ -277,33 +274,27 @@ class Parking:
                 if max(spare + ROUNDING, 0) < wanted <= cap:
                     pending.unpark(pending.only(earlier))
                 else:
-                    alike = self._select(traits.equal(self._footprints.read(earlier.request)), over)
+                    alike = self._select(self._equal(earlier), over)
                     self._within[key] = union(seen, pending.only(earlier), alike)
                 return True
         return False
 
-    def _for_lack(self, job: Job, lacks: _Lacks, state: ReadOnlyState) -> bool:
-        pending, matcher, room = self._pending, self._resources.matcher, Room(state)
-        try:
-            if not lacks.are_parked:
-                lacks.review(room, pending)
-                lacks.are_parked = True
-                pending.park(lacks.jobs)
-            if not pending.is_open(job) or not self._has_traits(job):
-                return True
+    def _for_lack(self, job: Job, lacks: _Lacks, state: ReadOnlyState) -> None:
+        pending, room = self._pending, Room(state)
+        if not lacks.are_parked:
+            lacks.review(room, pending)
+            lacks.are_parked = True
+            pending.park(lacks.jobs)
+        if pending.is_open(job) and self._has_traits(job):
             reading = self._footprints.read(job.request)
             if lack := lacks.find(reading.footprint, room):
                 lacks.add(lack, self._park(traits.covering(lack)), pending)
-            elif matcher.fits(job.request, state):
-                return False
-            elif reading.sizes and not matcher.fits(reading.bare, state):
+            elif reading.sizes and not self._resources.matcher.fits(reading.bare, state):
                 self._park(traits.of_form(reading))
             else:
                 self._park(traits.no_smaller(reading))
             pending.park(pending.only(job))
-            return True
-        finally:
-            self.effort += _ROOM + room.steps
+        self.effort += _ROOM + room.steps
 
     def _before_caps(self, job: Job, query: Query) -> None:
         if self._has_traits(job):
@@ -320,6 +311,17 @@ class Parking:
             self._quotas.forget_waiting(scope)
             self._stopped_at = {at: without(each, jobs) for at, each in self._stopped_at.items()}
             self._pending.unpark(jobs)
+
+    def _equal(self, job: Job) -> Query:
+        return traits.equal(self._footprints.read(job.request))
+
+    def _placed_alike(self, job: Job) -> Query:
+        """Return the query for the jobs to which no more places are open than to that one.
+
+        A shorter one may fit a gap on another node, and one under fewer caps may take more.
+        """
+        scopes = [scope for scope, _ in self._quotas.caps_on(job)]
+        return traits.no_shorter(traits.under(scopes, self._equal(job)), job.span or inf)
 
     def _describe(self, near: Job | None = None) -> None:
         effort = self._footprints.effort

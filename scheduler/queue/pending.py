@@ -94,11 +94,8 @@ class _Turns:
         masks = list(map(self._mask_of, segments))
         if (count := sum(mask.bit_count() for mask in masks)) * 4 > len(self._ids) * len(segments):
             return False
-        jobs = (
-            segment.jobs[n]
-            for segment, mask in zip(segments, masks, strict=True)
-            for n in ascending(mask)
-        )
+        pairs = zip(segments, masks, strict=True)
+        jobs = (segment.jobs[n] for segment, mask in pairs for n in ascending(mask))
         found = {lane_of(job) for job in jobs if job}
         self._arrange({lane: id for lane, id in self._ids.items() if lane in found})
         self.effort += count // 2
@@ -193,11 +190,7 @@ class PendingQueue:
 
     def remove(self, job: Job) -> None:
         number, position = divmod(self._slots.pop(job.id), _SEGMENT)
-        segment, bit, lane = (
-            self._segments[number],
-            1 << position,
-            (job.urgency, job.attributes.user),
-        )
+        segment, bit, lane = self._segments[number], 1 << position, lane_of(job)
         segment.jobs[position] = None
         segment.waiting ^= bit
         segment.open &= segment.waiting
@@ -283,11 +276,7 @@ class PendingQueue:
 
     def parked(self) -> JobSet:
         segments = self._segments.items()
-        return {
-            n: mask
-            for n, segment in segments
-            if (mask := segment.waiting ^ segment.open ^ segment.aside)
-        }
+        return {n: mask for n, each in segments if (mask := each.waiting ^ each.open ^ each.aside)}
 
     def still_waiting(self, jobs: JobSet) -> JobSet:
         segments = self._segments
@@ -304,11 +293,7 @@ class PendingQueue:
         """Return those of the jobs, which must all wait, that follow that one in its lane."""
         segments, lane = self._segments, lane_of(job)
         own = ((n, mask & segments[n].lanes.get(lane, 0)) for n, mask in jobs.items())
-        return {
-            n: m if segments[n].least_id > job.id else segments[n].younger(job, m)
-            for n, m in own
-            if m
-        }
+        return {n: segments[n].younger(job, mask) for n, mask in own if mask}
 
     def lanes_in(self, jobs: JobSet) -> set[Lane]:
         found: set[Lane] = set()
@@ -322,7 +307,7 @@ class PendingQueue:
     def is_described(self) -> bool:
         """Whether no more than one batch of jobs is still to be described."""
         if self._undescribed > _BATCH:
-            self._undescribed = sum(len(p.jobs) - p.described for p in self._segments.values())
+            self._undescribed = sum(len(s.jobs) - s.described for s in self._segments.values())
         return self._undescribed <= _BATCH or len(self._slots) <= _BATCH
 
     def has_traits(self, job: Job) -> bool:
@@ -332,9 +317,7 @@ class PendingQueue:
     def describe(self, traits_of: Callable[[Job], Traits], near: Job | None = None) -> int:
         """Describe a batch of jobs, in that job's segment if one is given. Return how many."""
         segments = [self._place(near)[0]] if near else self._segments.values()
-        segment = next(
-            (segment for segment in segments if segment.described < len(segment.jobs)), None
-        )
+        segment = next((each for each in segments if each.described < len(each.jobs)), None)
         return segment.describe(_BATCH, traits_of) if segment else 0
 
     def forget_traits(self) -> None:

@@ -133,7 +133,7 @@ class Segment:
         return job
 
     def younger(self, job: Job, among: int) -> int:
-        return self._all_ids().at_least(job.id + 1, among)
+        return among if self.least_id > job.id else self._all_ids().at_least(job.id + 1, among)
 
     def _all_ids(self) -> Column:
         if ids := [job.id if job else 0 for job in self.jobs[self._ids_known :]]:

@@ -120,7 +120,7 @@ class QueueState:
         self.revision = 0  # changes whenever a waiting job's reason or a node may have
         self.may_preempt = True  # Something has happened since preemption last looked.
         # Since the last reset:
-        self.too_long: dict[Request, float] = {}  # the least duration for which each has failed
+        self.too_long: dict[Request, float] = {}  # the least for which each failed; 0 if for room
         self.cost = 0  # of the reservations and the jobs tried in vain, in a pass's units
         self.has_withheld = False  # A job is parked that room alone would not let start.
         self.has_backfilled = False  # In this pass, a job has started behind a reservation or cap.
@@ -174,6 +174,12 @@ class QueueState:
         self.reservations.defer_all()
         self.reservations.deferred.clear()
         self.parking.reset(at_caps_too=bool(self.yielding))
+
+    def jumps_the_queue(self, job: Job) -> bool:
+        """Return whether a new job goes before one that has a reservation, or is to get one."""
+        front = self.reservations
+        last = next(reversed(front.deferred or front.made), None)
+        return last is not None and self.pending.goes_before(job, last)
 
     def compare_standings(self) -> None:
         """Set `has_turned` if waiting users have changed places since this was last called.

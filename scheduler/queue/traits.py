@@ -1,6 +1,6 @@
 """What a waiting job can be found by, and the queries for jobs that ask for at least as much."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from math import inf
 from struct import Struct
 
@@ -77,6 +77,11 @@ def no_smaller(reading: Reading) -> Query:
 def equal(reading: Reading) -> Query:
     query = no_smaller(reading)
     return query._replace(most=query.least)
+
+
+def under(scopes: Iterable[Scope], query: Query) -> Query:
+    """Narrow a query to the jobs that have caps in all of those scopes."""
+    return query._replace(marks=[*query.marks, *scopes])
 
 
 def as_wary(query: Query, job: Job) -> Query:

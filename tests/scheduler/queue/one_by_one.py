@@ -13,15 +13,10 @@ class OneByOne(Parking):
         self.tried.clear()
         super().reset(at_caps_too=True)
 
-    def for_room(self, job):
-        self._pass_over(job)
-        return True
-
-    def for_service(self, job, _):
+    def for_room(self, job, *_):
         self._pass_over(job)
 
-    def for_other_nodes(self, job):
-        self._pass_over(job)
+    for_service = for_time = for_other_nodes = for_room
 
     def for_equals(self, job):
         for segment in self._pending._segments.values():

@@ -11,6 +11,7 @@ from skerry.scheduler.model.events import (
     PartEnded,
     open_parts,
 )
+from skerry.scheduler.model.job import Setback
 from skerry.scheduler.queue import backfill, pending
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.match.build import GB, cluster, gpu, machine, with_gpus
@@ -147,3 +148,26 @@ def test_a_job_that_was_passed_over_for_room_still_holds_up_later_ones_at_a_cap(
 
     assert [job.state for job in small] == ["RUN", "RUN", "SCHED"]
     assert bench.why(small[2])["behind"] == name(large)
+
+
+def test_a_job_that_would_get_too_large_a_node_does_not_stand_for_one_that_fits_a_gap():
+    small = Constraint("ranks", (), ("0", "1"))
+    rules = {"caps": {"ada": {"cores": 4}}, "fairness": {"half-life": "off"}}
+    bench = Bench(cluster(machine(2), machine(2), machine(8)), rules=rules)
+    bench.submit("slot>node", 100, user="bob", constraint=small)
+    bench.submit("slot[2]>node", 100, user="bob", constraint=small)
+
+    long, short = bench.submit_all(*(bench.job("slot>node", n, user="ada") for n in (500, 50)))
+
+    assert (long.state, short.state) == ("SCHED", "RUN")
+
+
+def test_a_retry_that_its_cap_keeps_off_other_nodes_does_not_stand_for_another_users():
+    bench = Bench(cluster(machine(2), machine(8)), rules={"caps": {"ada": {"cores": 4}}})
+    jobs = [bench.job("slot>node", user=user) for user in ("ada", "bob")]
+    for job in jobs:
+        job.setback = Setback(("node0",), wary_until=100)
+
+    bench.submit_all(*jobs)
+
+    assert [job.state for job in jobs] == ["SCHED", "RUN"]

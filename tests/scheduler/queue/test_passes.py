@@ -51,6 +51,31 @@ def test_exits_between_all_passes_do_not_hide_a_job_behind_hundreds_of_reservati
     assert not bench.scheduler.has_work
 
 
+def test_a_scout_starts_a_job_that_arrives_while_it_walks():
+    bench, _, exits = scouting()
+    scout, new = bench.scheduler._scout, bench.job("slot>core", 100)
+
+    tick(bench, JobsSubmitted([new]))
+    while bench.scheduler._scout is scout:
+        tick(bench, next(exits))
+
+    assert new.state == "RUN"
+
+
+def test_walks_in_vain_take_no_longer_than_the_last_scout_did_however_seldom_jobs_exit():
+    bench, _, exits = scouting()
+    passes = 0
+    while bench.scheduler._scout:
+        tick(bench)
+        passes += 1
+    bench.handle(JobsSubmitted([bench.job("slot>core", 100)]))
+
+    for number in range(passes + 1):
+        tick(bench, *([] if number % 2 else [next(exits)]))
+
+    assert bench.scheduler.is_scouting
+
+
 def test_a_scout_starts_no_job_that_has_been_canceled():
     bench, last, _ = scouting()
 
