@@ -12,6 +12,7 @@ from typing import NamedTuple, assert_never
 from msgspec.structs import replace
 
 from skerry.jobspec import jobid
+from skerry.scheduler.core import intake
 from skerry.scheduler.core.agenda import Steps, Ticket
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
@@ -223,10 +224,11 @@ class Core:
         if owner:
             self._transitions.current(owner)  # An instance around it may be ending.
         table, instance = self.table, self.table.instance(owner)
-        if instance is None or not instance.may_pass or self.run_ahead.holds_up(owner):
+        if instance is None or instance.is_closed or self.run_ahead.holds_up(owner):
             return
         deadline, instances = table.end_of(owner), len(table.nested)
-        for job, allocation in instance.scheduler.schedule(now):
+        to_come = intake.to_come(instance.intakes)
+        for job, allocation in instance.scheduler.schedule(now, to_come=to_come):
             self._transitions.allocate(job, allocation, deadline, now)
             if not self._runs_tasks:
                 self._transitions.start(job, now)
@@ -235,7 +237,7 @@ class Core:
             if len(table.nested) - instances >= _OPENED_A_PASS and not job.attributes.together:
                 self._agenda.left -= _COST_OF_FULL_PASS
                 return
-        if yielding := instance.scheduler.preempt(now, table.longest_grace):
+        if not to_come and (yielding := instance.scheduler.preempt(now, table.longest_grace)):
             self._agenda.add(self._preempt(yielding, now))
             self._agenda.top_up()
             self._agenda.work_on_new()

@@ -36,8 +36,8 @@ class Instance:
 
     @property
     def may_pass(self) -> bool:
-        """Whether jobs may start. They could else pass some that have yet to enter the queue."""
-        return not self.is_closed and all(each.is_far_ahead for each in self.intakes)
+        """Whether a pass may go down the whole queue, with no job still to enter in its way."""
+        return not self.is_closed and not any(map(Intake.to_come, self.intakes))
 
     def next_work(self) -> float:
         """Return when it next needs a pass; 0 means at once."""

@@ -37,6 +37,7 @@ from skerry.scheduler.queue.pending import PendingQueue
 from skerry.scheduler.queue.preemption import Preemption
 from skerry.scheduler.queue.rebooking import Rebooking
 from skerry.scheduler.queue.rules import Rules
+from skerry.scheduler.queue.segment import Lane
 from skerry.scheduler.queue.state import Policy, QueueState
 from skerry.scheduler.queue.view import QueueView
 
@@ -269,12 +270,17 @@ class BackfillScheduler:
         self._preemption.abandon()
         self._start_over()
 
-    def schedule(self, now: float, budget: int = _PASS_BUDGET) -> Iterator[tuple[Job, Allocation]]:
-        """Make one bounded pass, and yield each job that starts. It is booked already."""
+    def schedule(
+        self, now: float, budget: int = _PASS_BUDGET, *, to_come: Mapping[Lane, int] | None = None
+    ) -> Iterator[tuple[Job, Allocation]]:
+        """Make one bounded pass, and yield each job that starts. It is booked already.
+
+        It passes no job that is still `to_come`: in one of those lanes, from that id on.
+        """
         state, front = self._state, self._state.reservations
         state.fairshare.tick(now)
         if self._scout:
-            yield from self._follow(self._scout, now, budget)
+            yield from self._follow(self._scout, now, budget, to_come)
             return
         self._is_waking = not self._end_pauses(now)
         if self._is_waking:  # One of the others may be first in line.
@@ -285,7 +291,8 @@ class BackfillScheduler:
         self._scout_rests = max(self._scout_rests - 1, 0)
         is_stuck = state.restarts >= _RESTARTS and state.pending.is_described
         is_last_try = is_stuck and not self._scout_rests
-        left = yield from self._walk(now, budget, _REACH if is_last_try else 0, self._start)
+        reach = _REACH if is_last_try else 0
+        left = yield from self._walk(now, budget, reach, self._start, to_come)
         if is_last_try:
             state.restarts = 0
             if state.was_in_vain and not self.resources.state.index.is_full:
@@ -312,11 +319,14 @@ class BackfillScheduler:
         budget: int,
         reach: int,
         start: Callable[[Job, Allocation, float], _Starts],
+        to_come: Mapping[Lane, int] | None,
     ) -> Generator[tuple[Job, Allocation], None, int]:
         """Try jobs in turn, and return what is left of the budget. `reach` is not for starts."""
         state, front = self._state, self._state.reservations
         left, on_starts, effort = budget + reach, 0, state.effort
         while left > 0 and on_starts < budget and (job := self._next()):
+            if to_come and not state.pending.goes_before_all(job, to_come):
+                break
             try:
                 found = self._try(job, now)
             except (Interrupted, Paused):
@@ -362,7 +372,11 @@ class BackfillScheduler:
         return None
 
     def _follow(
-        self, scout: "BackfillScheduler", now: float, budget: int
+        self,
+        scout: "BackfillScheduler",
+        now: float,
+        budget: int,
+        to_come: Mapping[Lane, int] | None,
     ) -> Iterator[tuple[Job, Allocation]]:
         """Let the scout make a pass, and start what it does: here no less is free than there."""
 
@@ -371,7 +385,7 @@ class BackfillScheduler:
             return self._start(job, allocation, now)
 
         scout._state.fairshare.tick(now)
-        yield from scout._walk(now, budget, 0, start)
+        yield from scout._walk(now, budget, 0, start, to_come)
         self._scout_rests += 1
         if not scout._state.was_in_vain:
             self._start_over()

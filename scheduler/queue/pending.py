@@ -177,6 +177,13 @@ class PendingQueue:
         usage = self._fairshare.usage
         return (usage(job.attributes.user), job.id) < (usage(other.attributes.user), other.id)
 
+    def goes_before_all(self, job: Job, firsts: Mapping[Lane, int]) -> bool:
+        """Return whether the job goes before all jobs of those lanes, from those ids on."""
+        usage = self._fairshare.usage
+        own = -job.urgency, usage(job.attributes.user), job.id
+        self.effort += len(firsts) // 4
+        return all(own < (-urgency, usage(user), id) for (urgency, user), id in firsts.items())
+
     def add(self, job: Job) -> None:
         lane = job.urgency, job.attributes.user
         if (count := self._lanes.get(lane)) is None:

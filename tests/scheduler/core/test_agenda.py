@@ -10,6 +10,7 @@ from skerry.scheduler.core import agenda, intake
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import Record, Start
 from skerry.scheduler.model.events import ClockTicked, JobCanceled, JobsSubmitted, open_parts
+from skerry.scheduler.queue.backfill import POLICIES
 from tests.scheduler.core.bench import Bench, name
 from tests.scheduler.core.store import Store
 from tests.scheduler.history import SCHEMES, History, for_each_seed
@@ -157,18 +158,48 @@ def test_no_newer_job_passes_those_that_are_still_arriving():
 
 
 @pytest.mark.parametrize("are_copies", [True, False])
-def test_copies_start_while_the_rest_of_them_are_being_released(are_copies, monkeypatch):
+@pytest.mark.parametrize("who", [{"urgency": 17}, {"user": "bob"}, {}])
+def test_a_job_starts_amid_a_release_unless_one_to_come_might_go_first(
+    are_copies, who, monkeypatch
+):
     monkeypatch.setattr(intake, "_LEAD", 10)
-    bench = Bench(machine(1))
-    end = released(bench)
-    first, *_, last = bench.waiting
-    bench.change(last, duration=0 if are_copies else 60)
+    bench = Bench(machine(2), rules={"fairness": {"half-life": "1h"}})
+    after = [("afterok", root := bench.submit(ONE))]
+    first, *_, last = bench.submit_all(*(bench.job(ONE, after=after) for _ in range(MANY)))
+    bench.change(first, duration=0 if are_copies else 60)
+    bench.now = 60
 
-    bench.handle(end)
-    while first.allocation is None:
-        bench.handle(ClockTicked(0))
+    bench.handle(events.PartEnded(open_parts(root)[0], 60, 0))
+    bench.handle(JobsSubmitted([other := bench.job(ONE, **who)]))
+    while len(bench.running) < 2:
+        bench.handle(ClockTicked(60))
 
-    assert (last.state == "DEPEND") == are_copies
+    assert last.state == "DEPEND" and first.state == "RUN"
+    assert (other.state == "RUN") == bool(who)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_same_jobs_start_amid_a_release_as_if_it_took_one_turn(policy, monkeypatch):
+    def started(seed, budget):
+        monkeypatch.setattr(agenda, "_TURN_BUDGET", budget)
+        rng, bench = random.Random(seed), Bench(copies(machine(8), 3), policy)
+        root = bench.submit("node[3]x>slot>core")
+        urgencies = rng.choice([[16], [16] * 30 + [0, 8, 20]])
+
+        def job(**options):
+            wanted = f"slot>core[{rng.choice([1, 3, 8, 8])}]"
+            options |= {"urgency": rng.choice(urgencies), "user": rng.choice(["ada", "bob"])}
+            return bench.job(wanted, rng.choice([10, 100]), **options)
+
+        bench.submit_all(*(job(after=[("afterok", root)] * (n % 8 > 0)) for n in range(1, 80)))
+        bench.finish(root)
+        return {job.id: job.allocation for job in bench.running}
+
+    def check(seed):
+        assert started(seed, 40) == started(seed, WHOLE_BUDGET)
+
+    monkeypatch.setattr(intake, "_LEAD", 20)
+    for_each_seed(range(6), check)
 
 
 @pytest.mark.parametrize("cause", [failed, chain, nested_end])
