@@ -12,7 +12,7 @@ from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import era_of
 from skerry.scheduler.store.rows import IS_ACTIVE, Span, as_json
 
-# Of one transaction. Each takes about 10 ms at worst.
+# Of one transaction. Each takes about 10 ms, and appends 40 if every one is in another row.
 _MOST_APPENDS = 500
 _MOST_GRANTS = 2000
 _MOST_TAGS = 1000

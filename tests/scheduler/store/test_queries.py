@@ -6,8 +6,9 @@ import pytest
 
 from skerry.jobspec.parser import parse
 from skerry.scheduler.daemon.ingest import make_jobs
+from skerry.scheduler.model.events import NodeLost
 from skerry.scheduler.model.submission import Submission, User
-from skerry.scheduler.store import search
+from skerry.scheduler.store import search, usage
 from skerry.scheduler.store.database import open_database
 from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
@@ -94,3 +95,19 @@ def test_copies_cost_no_rows_until_they_change(in_process):
 
     assert database.total_changes - before < 30
     assert rig.states(*jobs[1:3], *jobs[99:102]) == ["RUN", "SCHED", "SCHED", "CANCELED", "SCHED"]
+
+
+def test_a_job_that_lost_its_node_before_its_grant_was_stored_is_not_drawn(in_process):
+    rig = in_process()
+    first, second = rig.submit(nodes=1), rig.submit(nodes=1)
+    rig.time.advance(1)
+    rig.break_disk()
+    rig.nodes.end(first)
+    rig.time.call(lambda: rig.daemon.post(NodeLost(0, rig.now, "it has gone")))
+    rig.mend_disk()
+    rig.time.advance(2)
+
+    bars, _ = usage.ended_since(rig.store.database, 0, 0, 10, named=True)
+
+    assert rig.stored(second)["t_run"] and rig.states(second) == ["FAILED"]
+    assert [bar.cores for bar in bars] == [40]
