@@ -41,6 +41,7 @@ from skerry.scheduler.store.grants import Place
 from skerry.scheduler.store.rows import DURATION, URGENCY
 
 # An empty string stands for NULL, since sqlite3 searches for an adapter each time it binds None.
+# No placeholder has a number such as ?2: before 3.12.4, Python 3.12 warns each time it binds one.
 # A job that is given no place keeps the one that it has, in the same attempt.
 SET_PROGRESS = """
     INSERT INTO jobs (
@@ -51,23 +52,26 @@ SET_PROGRESS = """
         nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, ''),
         nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, '')
     ) ON CONFLICT (id) DO UPDATE SET
-    more = 0, state = ?4, attempt = ?5, started = ?6, has_started = ?7, t_run = excluded.t_run,
+    more = 0, state = excluded.state, attempt = excluded.attempt, started = excluded.started,
+    has_started = excluded.has_started, t_run = excluded.t_run,
     open_ranks = excluded.open_ranks, deadline = excluded.deadline, memo = excluded.memo,
-    grant = coalesce(excluded.grant, CASE attempt WHEN ?5 THEN grant END),
-    node = coalesce(excluded.node, CASE attempt WHEN ?5 THEN node END),
-    rank = coalesce(excluded.rank, CASE attempt WHEN ?5 THEN rank END),
+    grant = coalesce(excluded.grant, CASE attempt WHEN excluded.attempt THEN grant END),
+    node = coalesce(excluded.node, CASE attempt WHEN excluded.attempt THEN node END),
+    rank = coalesce(excluded.rank, CASE attempt WHEN excluded.attempt THEN rank END),
     result = excluded.result, status = excluded.status, t_inactive = excluded.t_inactive,
     reason = excluded.reason, notes = excluded.notes, usage = excluded.usage
 """
 # This does the same in half the time, for a job that has just been placed and `is_uneventful`.
 SET_PLACED = """
     INSERT INTO jobs (
-        id, started, t_run, open_ranks, memo, has_started, jobspec, t_submit, deadline,
+        id, started, has_started, t_run, open_ranks, memo, jobspec, t_submit, deadline,
         grant, node, rank, state, attempt
-    ) VALUES (?, ?, ?, ?, nullif(?, ''), ?2, ?, ?, nullif(?, ''), ?, ?, ?, 'RUN', 1)
+    ) VALUES (?, ?, ?, ?, ?, nullif(?, ''), ?, ?, nullif(?, ''), ?, ?, ?, 'RUN', 1)
     ON CONFLICT (id) DO UPDATE SET
-    more = 0, started = ?2, t_run = ?3, open_ranks = ?4, memo = excluded.memo, has_started = ?2,
-    deadline = excluded.deadline, grant = ?9, node = ?10, rank = ?11, state = 'RUN', attempt = 1
+    more = 0, started = excluded.started, has_started = excluded.has_started,
+    t_run = excluded.t_run, open_ranks = excluded.open_ranks, memo = excluded.memo,
+    deadline = excluded.deadline, grant = excluded.grant, node = excluded.node,
+    rank = excluded.rank, state = 'RUN', attempt = 1
 """
 # The column `terms` holds what has no column of its own, unless it has this value.
 _DEFAULTS: dict[str, object] = {
@@ -219,6 +223,7 @@ def encode_placed(job: JobSnapshot, memo: Memo, place: Place) -> tuple[object, .
     return (
         job.id,
         1 if job.started else 0,
+        1 if job.has_started else 0,
         job.t_run,
         *job.open_ranks,
         _encode_memo(memo, job.t_submit),

@@ -28,7 +28,7 @@ _ENDED = """
     CROSS JOIN templates ON templates.id = jobspec CROSS JOIN jobspecs ON jobspecs.id = jobspec
     CROSS JOIN submissions ON submissions.id = submission WHERE state = 'INACTIVE' ORDER BY 1
 """
-_AMONG = "IN (SELECT value FROM json_each(?1))"
+_AMONG = "IN (SELECT value FROM json_each(?))"
 _DELETE_OWN_GRANTS = f"""
     DELETE FROM grants WHERE id IN (
         SELECT grant FROM jobs WHERE id {_AMONG} AND node IS NULL
@@ -38,8 +38,8 @@ _DELETE_OWN_GRANTS = f"""
 # From the last backwards, which is how `GrantTable` notices.
 _DELETE_GRANTS = """
     DELETE FROM grants WHERE id IN (
-        SELECT id FROM grants WHERE id BETWEEN ?1 AND ?2 ORDER BY id DESC LIMIT ?3
-    ) AND NOT EXISTS (SELECT 1 FROM jobs WHERE id BETWEEN ?1 AND ?2)
+        SELECT id FROM grants WHERE id BETWEEN ? AND ? ORDER BY id DESC LIMIT ?
+    ) AND NOT EXISTS (SELECT 1 FROM jobs WHERE id BETWEEN ? AND ?)
 """
 _HAS_NO_JOB = "NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id BETWEEN own.id AND own.last)"
 
@@ -91,7 +91,7 @@ def after(database: Database, seq: int) -> Stretch | None:
 def remove(database: Database, jobs: Sequence[EndedJob]) -> Iterator[None]:
     """Delete the jobs, and what they share with the last of them. Yield between transactions."""
     ids, most = as_json([job.id for job in jobs]), _MOST_APPENDS + len(jobs)
-    sql, last_appends = f"SELECT * FROM appends WHERE job {_AMONG} LIMIT ?2", {j.seq for j in jobs}
+    sql, last_appends = f"SELECT * FROM appends WHERE job {_AMONG} LIMIT ?", {j.seq for j in jobs}
     while len(own := [(job, seq) for job, seq in database.execute(sql, (ids, most))]) == most:
         # A job must keep its last append, by which it is found again after a crash.
         earlier = [append for append in own if append[1] not in last_appends]
@@ -118,7 +118,7 @@ def _delete_jobs(database: Database, jobs: Sequence[EndedJob], ids: str) -> None
         sql = f"SELECT * FROM {table} AS own WHERE id {_AMONG} AND {_HAS_NO_JOB}"
         return database.execute(sql, (as_json(keys),)).fetchall()
 
-    database.execute(_DELETE_OWN_GRANTS, (ids,))
+    database.execute(_DELETE_OWN_GRANTS, (ids, ids))
     delete(ids, jobs="id", attempts="job", idempotency="first_job")
 
     gone = unused("templates", {job.jobspec_id for job in jobs})
@@ -137,7 +137,7 @@ def _delete_grants(database: Database, eras: list[Span]) -> list[Span]:
     """Delete some grants of those eras that have no job left. Return those that may have more."""
     deleted = 0
     for position, era in enumerate(eras):
-        deleted += database.execute(_DELETE_GRANTS, (*era, _MOST_GRANTS)).rowcount
+        deleted += database.execute(_DELETE_GRANTS, (*era, _MOST_GRANTS, *era)).rowcount
         if deleted >= _MOST_GRANTS:
             return eras[position:]
     return []

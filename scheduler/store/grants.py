@@ -103,8 +103,9 @@ class GrantTable:
 
     def _check(self, era: int) -> None:
         """Forget an era's grants if a failed commit, or retention, has taken the last away."""
-        sql = "SELECT coalesce(max(id), ?1 - 1) FROM grants WHERE id BETWEEN ?1 AND ?2"
-        (stored,) = self._db.execute(sql, era_of(era << _ERA_BITS)).fetchone()
+        sql = "SELECT coalesce(max(id), ?) FROM grants WHERE id BETWEEN ? AND ?"
+        first, last = era_of(era << _ERA_BITS)
+        (stored,) = self._db.execute(sql, (first - 1, first, last)).fetchone()
         if self._last.get(era, stored) != stored:
             self._ids = {key: id for key, id in self._ids.items() if key[0] != era}
         self._last[era] = stored

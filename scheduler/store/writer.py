@@ -32,8 +32,8 @@ _ADD_RUNS = f"""
 """
 _SET_RUN = f"REPLACE INTO {_RUN} VALUES (?, ?, ?, ?, ?)"
 _ADD_NESTING = """
-    INSERT INTO nesting SELECT ?1, ?2 UNION ALL SELECT owner, ?2 FROM nesting
-    WHERE submission = (SELECT max(id) FROM submissions WHERE id <= ?1)
+    INSERT INTO nesting SELECT :owner, :new UNION ALL SELECT owner, :new FROM nesting
+    WHERE submission = (SELECT max(id) FROM submissions WHERE id <= :owner)
 """
 _RUNS_WITH = f"""
     SELECT jobs.id, jobs.id + more, jobspec, state, t_submit, {FIRST}, {LAST} FROM {IN_SPANS}
@@ -54,13 +54,14 @@ _CHANGE_JOB = f"""
 _DOUBT_JOBS = f"UPDATE jobs SET unconfirmed = coalesce(unconfirmed, {_URGENCY}) WHERE {IS_ACTIVE}"
 # Its place is given, or else in its job's row, unless no commit got through while it had one.
 _ADD_ATTEMPT = """
-    INSERT INTO attempts SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7,
-    coalesce(nullif(?8, ''), grant), coalesce(nullif(?9, ''), node), coalesce(nullif(?10, ''), rank)
-    FROM (SELECT 1) LEFT JOIN jobs ON id = ?1 AND attempt = ?2
+    INSERT INTO attempts SELECT job, number, ?, ?, ?, ?, ?,
+    coalesce(nullif(?, ''), grant), coalesce(nullif(?, ''), node), coalesce(nullif(?, ''), rank)
+    FROM (SELECT ? AS job, ? AS number) LEFT JOIN jobs ON id = job AND attempt = number
 """
 _SET_FAILURE = """
     INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)
-    ON CONFLICT (instance, job) DO UPDATE SET is_reaped = ?7, is_acknowledged = ?8
+    ON CONFLICT (instance, job) DO UPDATE SET
+    is_reaped = excluded.is_reaped, is_acknowledged = excluded.is_acknowledged
 """
 
 
@@ -141,7 +142,7 @@ class Writer:
         if submission.tags:
             many("INSERT INTO tags VALUES (?, ?)", [(tag, first) for tag in submission.tags])
         if submission.parent:
-            self._db.execute(_ADD_NESTING, (submission.parent, first))
+            self._db.execute(_ADD_NESTING, {"owner": submission.parent, "new": first})
         if numbers := submission.copies:
             members = (
                 (first + at, msgspec.json.encode(list(numbers[at : at + _MEMBERS_A_ROW])))
@@ -167,7 +168,7 @@ class Writer:
         for each in ended:  # before their jobs' rows move on
             attempt, reason = (each.job, each.attempt), orjson.dumps(each.reason)
             outcome = each.t_run, each.t_end, each.status, str(each.result), reason
-            self._db.execute(_ADD_ATTEMPT, (*attempt, *outcome, *place_of(attempt, NO_PLACE)))
+            self._db.execute(_ADD_ATTEMPT, (*outcome, *place_of(attempt, NO_PLACE), *attempt))
         started, others, logged = [], [], {}
         for record in records:
             job = record.job

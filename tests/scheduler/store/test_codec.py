@@ -1,9 +1,13 @@
 """A job's attributes in its row."""
 
+import re
+from pathlib import Path
+
 import orjson
 
 from skerry.jobspec.model import Retry
 from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, JobAttributes, SharedFile
+from skerry.scheduler.store import codec
 from skerry.scheduler.store.codec import decode_attributes, encode_attributes
 
 # A new attribute must be given a value here, and so must be stored.
@@ -57,3 +61,10 @@ def test_a_retry_of_format_2_gets_the_usual_delay():
     stored = decoded(PLAIN_ATTRIBUTES, b'{"retry":[2,["failure"]]}')
 
     assert stored.retry == Retry(2, ("failure",), 1.0)
+
+
+def test_no_statement_numbers_its_placeholders():
+    """Python 3.12 warns at each before 3.12.4, and Ubuntu 24.04 has 3.12.3."""
+    sources = Path(codec.__file__).parent.rglob("*.py")
+    lines = (line.partition("#")[0] for path in sources for line in path.read_text().splitlines())
+    assert [line for line in lines if re.search(r"\?\d", line)] == []
