@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from math import inf
 from os import geteuid
 from time import perf_counter
@@ -52,6 +53,7 @@ _WATCH_SECONDS = 1.0  # between looks at the state directory and the clock, and 
 _START_SECONDS = 0.01
 _GATHERING_SECONDS = 0.005  # the longest that a commit waits for more submissions
 _IDLE_SECONDS = 25e-6  # An iteration of the event loop that is shorter has served no request.
+_ITERATIONS_TIMED = 8  # Idle ones can be longer than that where system calls are slow.
 
 _Posted = tuple[events.Event, asyncio.Future[None] | None]  # with whoever awaits its effects
 # These keep their order, but may be passed by others. A node's last words come before its loss.
@@ -82,6 +84,7 @@ class Daemon:
         self._starts_timer: asyncio.Handle | None = None
         self._store_is_behind = True  # as of the last commit; the last daemon may have left it so
         self._had_unconfirmed = False  # at the start; no job becomes so later
+        self._idle_seconds = _IDLE_SECONDS
         self._has_more = False  # The last turn has left work for the next.
         self._turn_is_due = True  # No turn is taken before `start`, or after `close`.
 
@@ -114,6 +117,7 @@ class Daemon:
         self._hold(sorted(unconfirmed))
         self._had_unconfirmed = bool(unconfirmed)
         await self._launcher.open(self._on_report, jobs, unconfirmed)
+        self._idle_seconds = max(_IDLE_SECONDS, 2 * await _shortest_iteration())
 
     def start(self) -> None:
         """Take the first turn. Until then, events only gather."""
@@ -234,7 +238,7 @@ class Daemon:
         """
         if self._submissions.jobs_waiting > 1 or self._has_more:
             now = perf_counter()
-            if now - last_call > _IDLE_SECONDS and now - began < _GATHERING_SECONDS:
+            if now - last_call > self._idle_seconds and now - began < _GATHERING_SECONDS:
                 self._next_turn = self._loop.call_soon(self._gather, min(began, now), now)
                 return
         self._turn()
@@ -438,6 +442,15 @@ class Daemon:
             self.counters.count_start(command.job)
         else:
             self._router.recall(command.part)
+
+
+async def _shortest_iteration() -> float:
+    """Return how long the event loop takes to come round when it has nothing to do."""
+    times = []
+    for _ in range(_ITERATIONS_TIMED):
+        await asyncio.sleep(0)
+        times.append(perf_counter())
+    return min(later - earlier for earlier, later in pairwise(times))
 
 
 def _closed(trouble: str) -> StoreError:
