@@ -7,6 +7,9 @@ use, and never which.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from copy import copy
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
@@ -62,6 +65,22 @@ class Composite:
         among = self.allowed if among is None else among & self.allowed
         if not self.may_fit(index, among, places=True):
             return None
+        try:
+            found = self._search(index, among)
+        except GaveUp:
+            # Otherwise it might need every node idle, which its reservation does not bring about.
+            if not (found := self._when_empty and self._when_empty.repeated(index, among)):
+                raise
+        return found.allocation if found else None
+
+    @cached_property
+    def _when_empty(self) -> "_Attempt | None":
+        """The arrangement on the empty cluster, for which the job was admitted."""
+        with suppress(GaveUp):
+            return self._search(self.cluster_index.unused, self.allowed)
+        return None
+
+    def _search(self, index: Index, among: int) -> "_Attempt | None":
         busy = index.nodes_in(index.grid.all ^ index.grid.idle) & among
         allowance = _ALLOWANCE_WHEN_BUSY if busy else _ALLOWANCE
         nodes = among & ~index.unavailable | 1 << self.cluster_index.pool_rank
@@ -189,11 +208,24 @@ class _Attempt:
         self.claimed = 0
         self.draws: list[tuple[str, int, Region]] = []
 
-    def run(self) -> Allocation:
+    def run(self) -> "_Attempt":
         self._assign(self.composite.root, 1, self.composite.top, is_listed=False)
+        return self._allocate()
+
+    def repeated(self, index: Index, among: int) -> "_Attempt | None":
+        """Put the same units on the same nodes of another state, if they fit there."""
+        twin = copy(self)
+        twin.index = index
+        with suppress(DeadEnd):
+            if not (self.used | self.claimed) & (~among | index.unavailable):
+                return twin._allocate()
+        return None
+
+    def _allocate(self) -> "_Attempt":
         pools = self._draw()
         grants = map(self._grant, ascending(self.used | self.claimed))
-        return Allocation(tuple(grant for grant in grants if any(grant[1:])), pools)
+        self.allocation = Allocation(tuple(grant for grant in grants if any(grant[1:])), pools)
+        return self
 
     def _assign(self, need: Need, times: int, scope: Scope, *, is_listed: bool) -> list[_Lead]:
         """Place `times` repetitions of the need. In a labelled slot, return their leads."""

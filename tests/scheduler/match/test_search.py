@@ -79,3 +79,16 @@ def test_a_request_is_not_admitted_because_a_larger_one_is_easier_to_arrange(mon
     matcher.can_ever_fit(request(SHARES))
 
     assert searched == [request(SHARES)]
+
+
+@pytest.mark.parametrize("nodes", [10, pytest.param(11, marks=pytest.mark.slow)])
+def test_backfill_does_not_starve_a_job_that_needs_the_long_search(nodes):
+    bench = Bench(copies(machine(16), nodes))
+    bench.submit_all(*(bench.job("slot>core[16]", 10) for _ in range(3)))
+    job = bench.submit(SLOTS, 100)
+
+    for now in range(1, 12):
+        bench.submit("slot>core", 50)
+        bench.run_until(now)
+
+    assert job.t_run == 10
