@@ -91,7 +91,7 @@ class BackfillScheduler:
         self.resources, self.view = state.resources, QueueView(state)
         self._frozen: list[ref[QueueState]] = []  # the books of copies that `freeze` has made
         self._scout: BackfillScheduler | None = None
-        self._interruptions = 0  # of the match that is under way
+        self._interruptions = 0  # of the try that is under way
         self._is_waking = False  # The last pass only ended pauses.
 
     def copy(self, now: float) -> "BackfillScheduler":
@@ -322,16 +322,22 @@ class BackfillScheduler:
         to_come: Mapping[Lane, int] | None,
     ) -> Generator[tuple[Job, Allocation], None, int]:
         """Try jobs in turn, and return what is left of the budget. `reach` is not for starts."""
-        state, front = self._state, self._state.reservations
+        state, front, matcher = self._state, self._state.reservations, self.resources.matcher
         left, on_starts, effort = budget + reach, 0, state.effort
         while left > 0 and on_starts < budget and (job := self._next()):
             if to_come and not state.pending.goes_before_all(job, to_come):
                 break
+            # Each time it gets a little longer, in case not all that it has found is remembered.
+            matcher.patience = _MOST_CHOICES + 10 * self._interruptions
+            matcher.most_placements = _MOST_PLACEMENTS if self._interruptions < _MOST_PARTS else inf
             try:
-                found = self._try(job, now)
+                found, self._interruptions = self._try(job, now), 0
             except (Interrupted, Paused):
+                self._interruptions += 1
                 left, state.revision = 0, state.revision + 1
                 break
+            finally:
+                matcher.patience = inf
             starts = start(job, found, now) if found and not front.deferred else ()
             before, effort = effort, state.effort
             cost = _COST_OF_MATCH + effort - before
@@ -480,15 +486,7 @@ class BackfillScheduler:
             return None
         matcher, front = self.resources.matcher, self._state.reservations
         self._state.revision += front.calendar.has_paused
-        # Each time it gets a little longer, in case not all that it has found is remembered.
-        matcher.patience = _MOST_CHOICES + 10 * self._interruptions
-        matcher.most_placements = _MOST_PLACEMENTS if self._interruptions < _MOST_PARTS else inf
-        self._interruptions += 1
-        try:
-            allocation = front.calendar.match(request, now, duration, budget=_PASS_BUDGET)
-        finally:
-            matcher.patience = inf
-        self._interruptions = 0
+        allocation = front.calendar.match(request, now, duration, budget=_PASS_BUDGET)
         if allocation is None:
             fits_briefly = front.made and matcher.fits(request, self.resources.state)
             too_long[request] = duration if fits_briefly else 0

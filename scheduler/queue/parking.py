@@ -289,7 +289,7 @@ class Parking:
             reading = self._footprints.read(job.request)
             if lack := lacks.find(reading.footprint, room):
                 lacks.add(lack, self._park(traits.covering(lack)), pending)
-            elif reading.sizes and not self._resources.matcher.fits(reading.bare, state):
+            elif reading.sizes and not self._resources.matcher.match(reading.bare, state):
                 self._park(traits.of_form(reading))
             else:
                 self._park(traits.no_smaller(reading))

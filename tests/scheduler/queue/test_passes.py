@@ -202,3 +202,19 @@ def test_events_between_very_short_passes_break_no_book_and_leave_no_job_behind(
             may_start = state.policy.backfills and not state.quotas.covers(job)
             if may_start and not state.why_withheld(job, bench.now):
                 assert not bench.scheduler.view.match(job.request, bench.now, job.span)
+
+
+def test_the_match_by_which_others_are_parked_is_spread_over_passes_too(monkeypatch):
+    monkeypatch.setattr(backfill, "_MOST_PLACEMENTS", 10)
+    bench = Bench(cluster(*(machine(8, sockets=2, memory=16 + n) for n in range(60))))
+    bench.submit("node[60]>socket[2]>slot>core[2]")
+    bench.submit("slot>node")
+    context, placed = bench.resources.matcher._context, []
+    bench.handle(JobsSubmitted([bench.job("socket>slot>(core[3],memory[1])")]))
+
+    while bench.scheduler.has_work:
+        before = context.placed
+        tick(bench)
+        placed.append(context.placed - before)
+
+    assert sum(placed) >= 120 and max(placed) < 30
