@@ -415,7 +415,9 @@ class Supervisor:
         elif self._lull_ends == math.inf and (
             self._held or self._journal.unwritten or node.pipes.deferred
         ):
-            self._lull_ends = moment + (_BUSY_LULL if self._successors.waiting else _LULL)
+            # All busy shepherds of the node report at the same moments, and so share a commit.
+            lull = _BUSY_LULL - moment % _BUSY_LULL if self._successors.waiting else _LULL
+            self._lull_ends = moment + lull
 
     def _publish_lease(self, moment: float) -> None:
         if self.node.lease.value != self._lease_ends:

@@ -187,6 +187,14 @@ def test_successors_stay_within_a_cap(tmp_path, cap):
         assert share_of_successors(own) > 0.5
 
 
+def test_jobs_that_run_one_at_a_time_keep_their_order(rig):
+    jobs = rig.sweep(*([work()] * 30 + [work(LONG)]) * 3, max_running=1)
+    rig.until(lambda: len(rig.runs) > 45 and rig.successors)
+    rig.restart(kill=True)
+    rig.finish()
+    assert share_of_successors(rig) > 0.3 and rig.began() == jobs
+
+
 @pytest.mark.parametrize(
     ("options", "jobspec"),
     [
