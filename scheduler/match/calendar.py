@@ -6,18 +6,22 @@
     calendar.clear()                       to start a pass; then, for each job in order:
     calendar.match(request, now, duration) or calendar.reserve(job, request, now, duration)
 
-A duration of 0 or `math.inf` is no limit. Reservations are disposable: `clear`, `remove`,
-`set_end` and any change in what is out of service drop them all. Until then they hold, so jobs
-that arrive later can be matched against them.
+A duration of 0 or `math.inf` is no limit. The reservations form a *plan*, which is disposable:
+`clear`, `remove`, `set_end` and any change in what is out of service drop it. Until then it holds,
+so jobs that arrive later can be matched against it. A reservation that waits for a job without a
+limit has no start, and is a *claim*.
+
+Every exit drops the plan, so three things outlast it, and are mended only on the nodes that change:
+each node's timeline (`Running`), when the nodes are ready for the first wide job (`Readiness`), and
+what the plan leaves to jobs that start now (`Unreserved`). No answer depends on how fresh they are.
 
 Work that grows with the cluster is counted as `effort`, and given a budget it is done in steps.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import reduce
-from itertools import islice
 from math import inf, nextafter
 from operator import or_
 from typing import TypeVar
@@ -40,15 +44,12 @@ from skerry.scheduler.model.allocation import Allocation, Grant
 
 _VIEWS = 8  # of the present, each for the jobs that would end between the same two reservations
 _CHOICE_OF_NODES = 16  # that the policy gets for a job which runs into a reservation
-_EFFORT_OF_LASTING = 0.8  # of noting a job that has no time limit
-_EFFORT_OF_CLAIMING = 1.5  # on one node, for each match that a claim takes
 _NOTHING = Reservation(inf, inf, inf, 0, exactly=Allocation(()))
 _Key = TypeVar("_Key")
-_Result = TypeVar("_Result")
 
 
 class _Caches:
-    """What follows from the running jobs, whatever the plan. No answer depends on what is here."""
+    """What outlasts a plan. A copy of the calendar over the same state shares it."""
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
@@ -71,21 +72,23 @@ class Calendar:
         self._running = Running(state, self._caches.outdate)
         self._open_ended = OpenEnded(matcher, state)
         self._plan: Plan | None = None
-        self._starts: list[float] = []  # of the reservations, in order
-        # Those without an end, by turn: the nodes that `_open_ended` has yet to hear of.
-        self._endless: dict[int, int] = {}
         self._search: tuple[int, Search] | None = None  # the job for which one has paused
-        self._is_first_wide = False
         self._paused_end: float | None = None  # of the job for which `match` has paused
-        self._is_by_counts = True  # No reservation's place depends on what else is free.
-        # Whether the reservations are still those that would be made now. A start may end that.
-        self.is_settled = True
-        self.upkeep = 0.0  # the part of `effort` that outlasts the reservations
 
     @property
     def effort(self) -> float:
         """The work that reserving has taken so far, in about tens of microseconds."""
-        return self._running.effort
+        return self._running.effort + self._open_ended.effort + self.upkeep
+
+    @property
+    def upkeep(self) -> float:
+        """The part of `effort` that outlasts the plan."""
+        return self._running.upkeep + self._open_ended.upkeep
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the reservations are still those that would be made now. A start may end that."""
+        return not self._plan or self._plan.is_settled
 
     @property
     def has_paused(self) -> bool:
@@ -94,16 +97,12 @@ class Calendar:
 
     def add(self, job: int, allocation: Allocation, end: float) -> None:
         """Note a running job, and when it is expected to end; math.inf is never."""
-        plan = self._valid_plan()
-        booked = plan.booked_on(allocation) if plan else []
         self._running.add(job, allocation, end)
         self._search = None
         if end == inf:
             self._open_ended.add(job, allocation)
-        if plan and plan.reservations:
-            _finish(self._running.catch_up())
-            plan.rebook(booked)
-            self.is_settled = self.is_settled and not self._moves_any(plan, allocation, end)
+        if plan := self._valid_plan():
+            plan.note_start(allocation, end)
 
     def remove(self, job: int) -> None:
         end, allocation = self._running.remove(job)
@@ -131,14 +130,12 @@ class Calendar:
             twin._running = self._running.copy(state, twin._caches.outdate)
         twin._open_ended = self._open_ended.copy(state)
         twin._plan = self._plan and self._plan.copy(twin._running)
-        twin._starts, twin._endless = self._starts.copy(), self._endless.copy()
         twin._search = twin._paused_end = None
         return twin
 
     def clear(self) -> None:
         if self._plan:
-            self._plan, self._search, self._starts, self._endless = None, None, [], {}
-            self._is_by_counts, self.is_settled, self._paused_end = True, True, None
+            self._plan = self._search = self._paused_end = None
             self._open_ended.clear()
 
     def match(
@@ -155,10 +152,10 @@ class Calendar:
         """
         mix = self._state.mix
         allocation = self._matcher.match(request, self._state, among, mix)
-        if allocation is None or not self._starts or not (plan := self._valid_plan()):
+        if allocation is None or not (plan := self._valid_plan()) or not plan.starts:
             return allocation
         end = now + (duration or inf)
-        if end != inf and end <= self._starts[0]:
+        if end != inf and end <= plan.starts[0]:
             return allocation
         view = self._view_until(plan, end, budget)
         try:
@@ -177,7 +174,7 @@ class Calendar:
 
         None if none holds.
         """
-        if not self._starts or not (plan := self._valid_plan()):
+        if not (plan := self._valid_plan()) or not plan.starts:
             return None
         view = self._view_until(plan, end)
         view.refresh(plan, view.stale & among)
@@ -229,7 +226,7 @@ class Calendar:
         if not isinstance(compiled, CompiledRequest):
             return 0
         if not planner.is_wide(compiled):
-            effort += self._open_ended.behind * _EFFORT_OF_LASTING
+            effort += self._open_ended.behind
         return effort + planner.effort_for_first(compiled, changed)
 
     def resume(self, budget: float) -> None:
@@ -267,7 +264,9 @@ class Calendar:
                 next(self._search[1])
         except StopIteration as end:
             self._search = None
-            return self._book(end.value or _NOTHING)
+            reservation: Reservation = end.value or _NOTHING
+            plan.add(reservation)
+            return reservation
         return None
 
     def _match_in(
@@ -301,97 +300,38 @@ class Calendar:
             most *= 4
         return None
 
-    def _as_upkeep(self, steps: Iterator[None]) -> Iterator[None]:
-        """Count the effort of the steps as `upkeep`."""
-        before = self.effort
-        for _ in steps:
-            self.upkeep += self.effort - before
-            yield
-            before = self.effort
-
-    def _charging(
-        self, effort: float, steps: Generator[None, None, _Result]
-    ) -> Generator[None, None, _Result]:
-        """Count so much effort for each of the steps."""
-        try:
-            while True:
-                next(steps)
-                self._running.effort += effort
-                yield
-        except StopIteration as end:
-            result: _Result = end.value
-            return result
-
     def _searching(
         self, plan: Plan, job: int, request: Request, now: float, duration: float
     ) -> Search:
         compiled, planner = self._matcher.compile(request), self._caches.planner
+        yield from self._running.catch_up()
         if not isinstance(compiled, CompiledRequest):
             return None
-        yield from self._as_upkeep(self._running.catch_up())
-        if not plan.reservations:
-            self._is_first_wide = planner.is_wide(compiled)
-            yield from self._as_upkeep(planner.warm(self._running, compiled))
-        single = single_of(compiled)
+        single, open_ended = single_of(compiled), self._open_ended
         if single and (found := (yield from planner.by_units(plan, compiled, now, duration))):
             return found
-        open_ended, each_match = self._open_ended, (2 + compiled.fewest_nodes) * _EFFORT_OF_CLAIMING
-        yield from self._as_upkeep(self._charging(_EFFORT_OF_LASTING, open_ended.catch_up()))
-        if not open_ended.in_service(request):
+        yield from open_ended.catch_up()
+        if not open_ended.in_service(request, compiled):
             return None
-        self._running.effort += each_match
         yield
-        yield from self._promising(plan)
+        for allocation in plan.take_endless():
+            open_ended.promise(allocation)
+            yield
         may_have_a_start = not single and open_ended.may_have_a_start(request, duration)
         if may_have_a_start and (
             found := (yield from planner.by_matching(plan, request, compiled, now, duration))
         ):
             return found
-        claim = yield from self._charging(each_match, open_ended.claim(job, request, compiled))
+        claim = yield from open_ended.claim(job, request, compiled)
         return Reservation.of_allocation(claim, inf, now, inf, self._state.cluster_index)
 
-    def _promising(self, plan: Plan) -> Iterator[None]:
-        """Tell `_open_ended` of the reservations that never end."""
-        while self._endless:
-            turn, nodes = self._endless.popitem()
-            ranks = list(islice(ascending(nodes), BATCH))
-            self._open_ended.promise(plan.outline(turn, ranks))
-            if rest := nodes ^ to_mask(ranks):
-                self._endless[turn] = rest
-            yield
-
-    def _book(self, reservation: Reservation) -> Reservation:
-        plan, start, portion = self._current_plan(), reservation.start, reservation.portion
-        # `_open_ended` knows the claims that it has made itself.
-        if reservation.end == inf and (portion or start != inf):
-            self._endless[len(plan.reservations)] = reservation.nodes
-        plan.add(reservation)
-        insort(self._starts, start)
-        if start == inf or not (portion and portion.is_counted_everywhere):
-            self._is_by_counts = False
-        return reservation
-
-    def _moves_any(self, plan: Plan, allocation: Allocation, end: float) -> bool:
-        """Return whether a job that has started in a gap might give a reservation another place.
-
-        As a rule it takes only what they have passed over. But they prefer the nodes on which
-        something ends just as they start.
-        """
-        if not self._is_by_counts or plan.pinned or end in self._starts:
-            return True
-        first = plan.reservations[0].since
-        if end < first or not self._is_first_wide:
-            return False
-        nodes = (self._running.timelines[grant.rank] for grant in allocation.grants)
-        return any(node.changes_at(first, NOW) for node in nodes)
-
     def _view_until(self, plan: Plan, end: float, budget: float = inf) -> Unreserved:
-        _finish(self._running.catch_up())
+        """Return the view for a job that would end then. The plan must have a reservation."""
         met, views = -1, self._caches.views
         # Only a reservation's start takes anything away, so look no further than the last one.
         if end != inf:
-            met = bisect_left(self._starts, end)
-            end = nextafter(self._starts[met - 1], inf) if met else nextafter(NOW, inf)
+            met = bisect_left(plan.starts, end)
+            end = nextafter(plan.starts[met - 1], inf) if met else nextafter(NOW, inf)
         view = views.pop(met) if met in views else None
         if view is None or view.state.outages is not self._state.outages:
             view = Unreserved(self._state)
@@ -411,8 +351,3 @@ class Calendar:
         self.clear()
         self._plan = Plan(self._running)
         return self._plan
-
-
-def _finish(steps: Iterable[None]) -> None:
-    for _ in steps:
-        pass

@@ -159,7 +159,10 @@ class _Steps:
 
 
 class NodeTimeline:
-    """It never changes, so equal nodes share one. The ranks in its grants mean nothing."""
+    """One node's running jobs and bookings, and the counts that are free from each change on.
+
+    It never changes, so equal nodes share one. The ranks in its grants mean nothing.
+    """
 
     __slots__ = (
         *("_counted", "_has_claim", "_laid", "_running", "avail"),
@@ -339,7 +342,7 @@ class NodeTimeline:
         """Return a booking with its ids, where they matter: a new choice of them might fail."""
         booking = self._booking(turn)
         if self.is_particular:
-            return Booking(turn, booking.since, booking.end, grant=self.grants[turn])
+            return booking._replace(portion=None, grant=self.grants[turn])
         return booking
 
     def grant_of(self, turn: int, portion: Portion | None) -> Grant | None:

@@ -3,6 +3,7 @@
 A job that waits for jobs without a limit has no known start, but it still claims exact resources,
 on the freest nodes. Later jobs without a limit may not take them, and the claim moves only to
 resources of which no more is still held. So what it waits for never grows, and it cannot starve.
+A wide job that counts describe gets its claim from `Readiness` instead, which keeps the same rule.
 """
 
 from collections import OrderedDict
@@ -21,12 +22,17 @@ from skerry.scheduler.match.policy import freest_buckets
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
+_EFFORT_OF_JOB = 0.8  # of applying a start or an exit
+_EFFORT_OF_MATCHING = 1.5  # on one node
 # A grant, and the cores and GPUs that its node will offer -> those that it should take instead.
 Choice = Callable[[Grant, int, int], tuple[int, int]]
 
 
 class OpenEnded:
-    """What jobs without a limit hold, and what waiting jobs have claimed of it."""
+    """What jobs without a limit hold, and what waiting jobs have claimed of it.
+
+    `catch_up` must have ended before it is asked anything, or given a promise.
+    """
 
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._live = matcher, state
@@ -40,6 +46,7 @@ class OpenEnded:
         self._claims: dict[int, tuple[Request, Allocation]] = {}
         self._earlier_claims = self._claims.copy()
         self._claimed_under = state.outages
+        self.effort = self.upkeep = 0.0  # as in `Running`
 
     def copy(self, state: State) -> "OpenEnded":
         """Return the same jobs and claims over the live state, or over a copy of it."""
@@ -68,11 +75,11 @@ class OpenEnded:
             self._earlier_claims, self._claims = self._claims, {}
 
     @property
-    def behind(self) -> int:
-        """How many starts and exits are still to be applied."""
-        return len(self._arrivals) + len(self._departures)
+    def behind(self) -> float:
+        """About what effort `catch_up` will take."""
+        return (len(self._arrivals) + len(self._departures)) * _EFFORT_OF_JOB
 
-    def catch_up(self) -> Generator[None, None, None]:
+    def catch_up(self) -> Iterator[None]:
         """Apply the starts, exits and outages since the last call, with a pause after each."""
         if self._empty.outages is not self._live.outages:
             self._empty.adopt(self._live.outages)
@@ -88,6 +95,7 @@ class OpenEnded:
                 self._lasting.take(allocation)
                 for grant in allocation.grants:
                     self._holders.setdefault(grant.rank, {})[job] = grant
+            self.upkeep += _EFFORT_OF_JOB
             yield
 
     def promise(self, allocation: Allocation) -> None:
@@ -95,12 +103,11 @@ class OpenEnded:
         for state in self._unpromised():
             _deduct(state, allocation)
 
-    def in_service(self, request: Request) -> bool:
-        self._catch_up()
+    def in_service(self, request: Request, compiled: CompiledRequest) -> bool:
+        self._count_match(compiled)
         return self._matcher.fits(request, self._empty)
 
     def may_have_a_start(self, request: Request, duration: float) -> bool:
-        self._catch_up()
         state = self._promised[1] if duration == inf and self._promised else self._lasting
         return self._matcher.fits(request, state)
 
@@ -116,8 +123,10 @@ class OpenEnded:
             self._earlier_claims, self._claimed_under = {}, self._live.outages
         if not self._matcher.fits(request, ultimate):
             return Allocation(())
+        self._count_match(compiled)
         yield
         allocation = yield from self._freest(request, compiled, ultimate, final)
+        self._count_match(compiled)
         yield
         asked, earlier = self._earlier_claims.get(job, (None, allocation))
         # On a tie the fresh choice wins, since a restart would make that one too.
@@ -153,6 +162,7 @@ class OpenEnded:
             else:
                 too_few = count
             count = (too_few + enough) // 2 if found else count * 2 + 1
+            self._count_match(compiled)
             yield
         choose = partial(self._least_missed, final)
         return repack_reservation(self._matcher, request, *found, choose)
@@ -186,14 +196,12 @@ class OpenEnded:
         return devices, cores, memory
 
     def _unpromised(self) -> tuple[State, State]:
-        self._catch_up()
         if self._promised is None:
             self._promised = self._empty.copy(), self._lasting.copy()
         return self._promised
 
-    def _catch_up(self) -> None:
-        for _ in self.catch_up():
-            pass
+    def _count_match(self, compiled: CompiledRequest) -> None:
+        self.effort += (2 + compiled.fewest_nodes) * _EFFORT_OF_MATCHING
 
 
 def least_missed(

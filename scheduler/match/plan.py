@@ -1,8 +1,10 @@
 """A plan: the reservations that have been made since the last exit, in turn and on their nodes."""
 
-from collections.abc import Generator, Iterable, Iterator
+from bisect import insort
+from collections.abc import Generator, Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 
 from skerry.jobspec.count import Count
@@ -57,29 +59,45 @@ class Reservation:
 
 
 class Plan:
-    """It holds until a job ends or anything leaves service. `running` must have caught up."""
+    """The reservations so far, which hold until a job ends or anything leaves service.
+
+    `running` has caught up whenever it has a reservation.
+    """
 
     def __init__(self, running: Running) -> None:
         self.running, self.outages = running, running.state.outages
         self.reservations: tuple[Reservation, ...] = ()  # in turn
-        self.nodes = 0  # the nodes of those
+        self.starts: list[float] = []  # of those, in order
+        self.nodes = 0  # of those
         self.pinned = 0  # the nodes whose bookings have kept their ids when a job started there
+        self.is_settled = True  # A new plan would be the same.
+        self.is_first_wide = False
+        self._is_by_counts = True  # No reservation's place depends on what else is free.
+        self._endless: dict[int, int] = {}  # by turn: the nodes that `take_endless` has yet to give
         self._booked: dict[int, NodeTimeline] = {}
         # The last one goes onto its nodes only as they are asked for: a lone one seldom does.
         self._applied = 0  # how many are on all their nodes
         self._successors: dict[tuple[NodeTimeline, int], NodeTimeline] = {}
-        self._floors: dict[tuple[Portion, Count, float], float] = {}  # the last start of each
+        # The last start of each kind of request. The next of its kind cannot be earlier.
+        self._floors: dict[tuple[Portion, Count, float], float] = {}
 
     def copy(self, running: Running) -> "Plan":
         twin = copy(self)
         twin.running, twin._successors = running, {}
         twin._booked, twin._floors = self._booked.copy(), self._floors.copy()
+        twin.starts, twin._endless = self.starts.copy(), self._endless.copy()
         return twin
 
     def add(self, reservation: Reservation) -> None:
-        self.nodes |= reservation.nodes
+        start, portion = reservation.start, reservation.portion
         for _ in self._apply_last():
             pass
+        if reservation.end == inf and (portion or start != inf):
+            self._endless[len(self.reservations)] = reservation.nodes
+        if start == inf or not (portion and portion.is_counted_everywhere):
+            self._is_by_counts = False
+        insort(self.starts, start)
+        self.nodes |= reservation.nodes
         self.reservations += (reservation,)
 
     def node(self, rank: int) -> NodeTimeline:
@@ -88,22 +106,25 @@ class Plan:
             node = self._booked[rank] = self._with_last(node, rank)
         return node
 
-    def booked_on(self, allocation: Allocation) -> list[tuple[int, NodeTimeline]]:
-        """Return the nodes of a job that has just started which `rebook` must be given."""
-        ranks = [grant.rank for grant in self.running.state.cluster_index.bookings(allocation)]
-        return [(rank, self.node(rank)) for rank in ranks if rank in self._booked]
-
-    def rebook(self, nodes: Iterable[tuple[int, NodeTimeline]]) -> None:
-        """Put the bookings of those nodes beside the jobs that now run there."""
+    def note_start(self, allocation: Allocation, end: float) -> None:
+        """Put the bookings beside a job that `running` has just been given."""
+        if not self.reservations:
+            return
+        running = self.running
+        ranks = [grant.rank for grant in running.state.cluster_index.bookings(allocation)]
+        booked = [(rank, self.node(rank)) for rank in ranks if rank in self._booked]
+        for _ in running.catch_up():
+            pass
         known: dict[tuple[NodeTimeline, NodeTimeline], NodeTimeline] = {}
-        for rank, before in nodes:
+        for rank, before in booked:
             if before.bookings[0].turn == self._applied:  # It is here only since someone asked.
                 del self._booked[rank]
                 continue
-            if (key := (self.running.timelines[rank], before)) not in known:
+            if (key := (running.timelines[rank], before)) not in known:
                 known[key] = key[0].rebooked(before)
             self._booked[rank] = known[key]
             self.pinned |= before.is_particular << rank
+        self.is_settled = self.is_settled and not self._moves_any(allocation, end)
 
     def grants_of(self, reservation: Reservation) -> Iterator[Grant]:
         if reservation.exactly is not None:
@@ -117,12 +138,19 @@ class Plan:
             if grant := known[node]:
                 yield _on_rank(rank, grant)
 
-    def outline(self, turn: int, ranks: list[int]) -> Allocation:
-        """Return a reservation's ids and amounts on some of its nodes, without its slots."""
-        nodes = [self.node(rank) for rank in ranks]
-        self.running.effort += sum(2 + len(node.bookings) for node in nodes)
-        grants = (node.grants[turn] for node in nodes)
-        return Allocation(tuple(map(_on_rank, ranks, grants)))
+    def take_endless(self) -> Iterator[Allocation]:
+        """Yield, in parts and once only, the ids and amounts that are reserved for good.
+
+        Claims of exact ids are left out: `OpenEnded` has made those, and knows them.
+        """
+        while self._endless:
+            turn, nodes = self._endless.popitem()
+            ranks = list(islice(ascending(nodes), BATCH))
+            if rest := nodes ^ to_mask(ranks):
+                self._endless[turn] = rest
+            timelines = [self.node(rank) for rank in ranks]
+            self.running.effort += sum(2 + len(node.bookings) for node in timelines)
+            yield Allocation(tuple(map(_on_rank, ranks, (node.grants[turn] for node in timelines))))
 
     def earliest(
         self, portion: Portion, count: Count, now: float, duration: float
@@ -142,6 +170,20 @@ class Plan:
         """Begin a search beside these reservations."""
         yield from self._apply_last()
         return Openings(self.running, self._booked, portion, now, duration, floor)
+
+    def _moves_any(self, allocation: Allocation, end: float) -> bool:
+        """Return whether a job that has started in a gap might give a reservation another place.
+
+        As a rule it takes only what they have passed over. But they prefer the nodes on which
+        something ends just as they start.
+        """
+        if not self._is_by_counts or self.pinned or end in self.starts:
+            return True
+        first = self.reservations[0].since
+        if end < first or not self.is_first_wide:
+            return False
+        nodes = (self.running.timelines[grant.rank] for grant in allocation.grants)
+        return any(node.changes_at(first, NOW) for node in nodes)
 
     def _apply_last(self) -> Iterator[None]:
         if self._applied == len(self.reservations):

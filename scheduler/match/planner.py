@@ -21,7 +21,6 @@ from skerry.scheduler.match.node_timeline import NOW, NodeTimeline, Portion
 from skerry.scheduler.match.open_ended import repack_reservation, swapped
 from skerry.scheduler.match.plan import Plan, Reservation
 from skerry.scheduler.match.readiness import Readiness
-from skerry.scheduler.match.running import Running
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
@@ -36,7 +35,7 @@ _WIDE_NODES, _WIDE_PART = 4, 256
 
 
 class Planner:
-    """It holds only caches, on which no answer depends."""
+    """The searches for a reservation. Its caches change no answer."""
 
     def __init__(self, matcher: Matcher, live: ReadOnlyState) -> None:
         self._matcher, self._live = matcher, live
@@ -69,11 +68,6 @@ class Planner:
         # Where counts do not tell, a claim is found by matching.
         return warming + (0 if portion.is_counted_everywhere else by_matching)
 
-    def warm(self, running: Running, compiled: CompiledRequest) -> Iterator[None]:
-        """Bring up to date what the request needs if it is first. Nothing may change in a pause."""
-        if self.is_wide(compiled) and (single := single_of(compiled)):
-            yield from self._first_readiness(single).refresh(running, running.timelines.__getitem__)
-
     def by_units(
         self, plan: Plan, compiled: CompiledRequest, now: float, duration: float
     ) -> Search:
@@ -85,7 +79,7 @@ class Planner:
         if is_wide and not plan.reservations:
             readiness = self._first_readiness(single)
             yield from readiness.refresh(running, plan.node)
-            found = readiness.choose()
+            found, plan.is_first_wide = readiness.choose(), True
         else:
             found = yield from plan.earliest(portion, count, now, duration)
             if not found and is_wide and portion.is_counted_everywhere:

@@ -21,7 +21,11 @@ _BEFORE_ALL: _Moment = ()
 
 
 class Readiness:
-    """Without `has_starts`, it takes the nodes as they will be once every time limit has passed."""
+    """The moments at which nodes gain units, and how many they have up to one of those.
+
+    Without `has_starts` it serves one claim behind other reservations, and takes the nodes as they
+    will be once every time limit has passed.
+    """
 
     def __init__(self, portion: Portion, count: Count, hosts: int, *, has_starts: bool) -> None:
         self.portion, self.count, self.hosts = portion, count, hosts
@@ -52,7 +56,10 @@ class Readiness:
         while count := min(len(self.stale), BATCH // 4):
             self._refresh([self.stale.pop() for _ in range(count)], node_at)
             self._seek()  # A little each time, as one long way could not pause.
-            running.effort += count * effort
+            if self._has_starts:
+                running.upkeep += count * effort
+            else:
+                running.effort += count * effort
             yield
 
     def choose(self) -> tuple[float, Tiers] | None:

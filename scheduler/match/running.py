@@ -20,12 +20,16 @@ _EFFORT_OF_GRANT, _EFFORT_OF_NODE = 0.25, 0.5
 
 
 class Running:
-    """`on_change` is told the ranks whose timelines are no longer the same."""
+    """The timeline of each node without reservations.
+
+    `on_change` is told the ranks whose timelines are no longer the same.
+    """
 
     def __init__(self, state: ReadOnlyState, on_change: Callable[[list[int]], None]) -> None:
         self.state, self._on_change = state, on_change
         self.jobs: dict[int, tuple[float, Allocation]] = {}
-        self.effort = 0.0  # of all work on these timelines, in about tens of microseconds
+        # Work on these timelines, in about tens of microseconds: for one plan, and for all.
+        self.effort = self.upkeep = 0.0
         # These two hold once `catch_up` has ended.
         self.timelines: dict[int, NodeTimeline] = {}  # by rank, with no booking
         self.first_ends: list[tuple[float, int]] = []  # of the nodes that have one, with the rank
@@ -91,7 +95,7 @@ class Running:
                 held[grant.rank] = tuple([each for each in held[grant.rank] if each[1] != job])
                 self._changed.add(grant.rank)
             self._grants -= len(allocation.grants)
-        self.effort += (enough + BATCH - self._grants) * _EFFORT_OF_GRANT
+        self.upkeep += (enough + BATCH - self._grants) * _EFFORT_OF_GRANT
 
     def _apply_arrivals(self) -> None:
         held, bookings, enough = self._held, self.state.cluster_index.bookings, self._grants - BATCH
@@ -102,7 +106,7 @@ class Running:
                 held[grant[0]] += ((end, job, grant),)
                 self._changed.add(grant[0])
             self._grants -= len(allocation.grants)
-        self.effort += (enough + BATCH - self._grants) * _EFFORT_OF_GRANT
+        self.upkeep += (enough + BATCH - self._grants) * _EFFORT_OF_GRANT
 
     def _make_timelines(self) -> None:
         ranks = [self._changed.pop() for _ in range(min(len(self._changed), BATCH))]
@@ -117,7 +121,7 @@ class Running:
                     del first_ends[bisect_left(first_ends, (was, rank))]
                 if first != inf:
                     insort(first_ends, (first, rank))
-        self.effort += len(ranks) * _EFFORT_OF_NODE
+        self.upkeep += len(ranks) * _EFFORT_OF_NODE
         self._on_change(ranks)
 
     def _timeline(self, avail: FreeResources, held: list[Held]) -> NodeTimeline:

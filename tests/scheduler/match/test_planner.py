@@ -190,14 +190,28 @@ def test_a_job_that_many_nodes_must_be_worked_out_for_is_tried_over_several_pass
     assert (bench.why(long)["behind"], bench.core.next_tick()) == (name(wide), None)
 
 
-def test_passes_prepare_a_first_reservation_that_is_too_dear_for_a_reader(monkeypatch):
+@pytest.mark.parametrize(
+    ("wanted", "limit", "start"),
+    [
+        ("slot[50]>node", 1, 50),
+        ("node>slot:a>core,node[49]>slot:b>core", 1, 50),
+        ("node[50]>socket>slot>core", 0, None),
+    ],
+)
+def test_passes_make_a_first_reservation_that_is_too_dear_for_a_reader(
+    wanted, limit, start, monkeypatch
+):
     monkeypatch.setattr(queue_state, "_MOST_AT_ONCE", 10)
     bench = Bench(copies(machine(1), 100))
-    bench.submit_all(*(bench.job("slot>core", 1 + number) for number in range(100)))
-    bench.handle(JobsSubmitted([wide := bench.job("slot[50]>node", 10)]))
+    bench.submit_all(*(bench.job("slot>core", limit * (1 + number)) for number in range(100)))
+    bench.handle(JobsSubmitted([wide := bench.job(wanted, 10)]))
     list(bench.scheduler.schedule(0, budget=20))
+    calendar = bench.scheduler._state.reservations.calendar
+    before = calendar.effort
     assert (bench.why(wide)["estimated_start"], bench.core.next_tick()) == (None, 0)
+    assert calendar.effort == before
 
     bench.handle(ClockTicked(0))
 
-    assert (bench.why(wide)["estimated_start"], bench.core.next_tick()) == (50, None)
+    assert (bench.why(wide)["estimated_start"], bench.core.next_tick()) == (start, None)
+    assert wide in bench.scheduler._state.reservations.made

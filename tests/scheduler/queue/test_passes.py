@@ -2,6 +2,7 @@
 
 import pytest
 
+from skerry.jobspec import constraint
 from skerry.jobspec.constraint import Constraint
 from skerry.jobspec.model import Retry
 from skerry.scheduler.match.search import tally
@@ -154,6 +155,24 @@ def test_a_look_in_slices_chooses_as_one_in_one_go_does(work, monkeypatch):
 
     assert yielding(preempting()[0]) == at_once
     assert len(at_once) == 19
+
+
+@pytest.mark.parametrize("work", [1, 1500])
+def test_no_room_is_made_on_the_reservation_of_a_job_ahead_however_dear_it_is(work, monkeypatch):
+    monkeypatch.setattr(preemption, "_SLICE", work)
+    monkeypatch.setattr(preemption, "_MOST_SLICES", 1000)
+    bench = Bench(copies(machine(2), 3))
+    bench.submit("slot>core", 10)
+    cheap = [bench.submit("slot>core", 10, urgency=8, preemptible_after=0) for _ in range(5)]
+    first_two = {"constraint": constraint.parse({"ranks": ["0-1"]})}
+    elsewhere, wide = cheap[-2:], bench.job("node[2]>slot>core[2]", 100, **first_two)
+    for job in elsewhere:
+        job.t_run = -1  # The youngest would go first.
+    bench.now = 1
+
+    bench.submit_all(wide, bench.job("slot>core[2]", 100))
+
+    assert yielding(bench).keys() == {job.id for job in elsewhere}
 
 
 def test_nothing_yields_to_a_job_that_is_canceled_during_the_look(monkeypatch):
