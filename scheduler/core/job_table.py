@@ -20,6 +20,7 @@ from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.queue.dependencies import Dependencies
 
 _USUAL_LEAD = 15.0  # the usual grace, and room for clocks that differ
+_SHRUNK_AT_ONCE = 50_000  # jobs, which take some 10 ms
 _Alarm = tuple[float, int, int, Job]  # the time, and the job's id and attempt
 
 
@@ -263,6 +264,15 @@ class JobTable:
             self.scheduler_of(job).leave_group(job)
         if job.attributes.parent:
             del self.nested[job.attributes.parent].jobs[job.id]
+
+    def shrink(self) -> None:
+        """Free the room that Python's tables keep after most of their jobs have gone."""
+        if len(self.active) <= _SHRUNK_AT_ONCE:
+            active = self.active.copy()  # Others hold this very dict.
+            self.active.clear()
+            self.active.update(active)
+            self.arriving = set(self.arriving)
+            self.dependencies.namesakes.shrink()
 
     def retract(self, jobs: Sequence[Job]) -> None:
         """Remove the newest jobs, as if they had never been submitted."""

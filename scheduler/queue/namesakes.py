@@ -49,6 +49,10 @@ class Namesakes:
         else:
             known.extend(ids)
 
+    def shrink(self) -> None:
+        """Free the room of names that are gone."""
+        self._ids = {key: dict(names) for key, names in self._ids.items()}
+
     def oldest(self, job: Job) -> int:
         """Return the oldest that has the job's name, or the job's own id if none has."""
         user, name, parent = job.attributes[:3]

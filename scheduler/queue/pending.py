@@ -209,6 +209,8 @@ class PendingQueue:
         self._lanes[lane] -= 1
         if not self._lanes[lane]:
             del self._lanes[lane]
+            if not self._slots:
+                self._slots.clear()  # which frees the room that a long queue took
 
     def first(self) -> Job | None:
         """Return the first open job."""

@@ -1,12 +1,14 @@
 """Files as people save and type them."""
 
+import copy
 import datetime
 import json
+import pickle
 import random
 
 import pytest
 
-from skerry.jobspec import JobspecError, document, limits, load, parse
+from skerry.jobspec import Jobspec, JobspecError, document, limits, load, parse
 from skerry.jobspec.document import read
 from tests import needs
 from tests.jobspec.documents import jobspec, only_fault
@@ -165,3 +167,13 @@ def test_punctuation_tells_the_number_of_values_exactly(window, monkeypatch):
         document.check_unread(text + b"  ", values)
         with pytest.raises(JobspecError, match="limit"):
             document.check_unread(text, values - 1)
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)), Jobspec._replace],
+)
+def test_a_copy_of_a_jobspec_has_its_document(copied):
+    original = parse(written := jobspec())
+    twin = copied(original)
+    assert (type(twin), twin, twin.document) == (Jobspec, original, written)

@@ -24,7 +24,7 @@ from skerry.api.server.http.unix_socket import UnixSocket, kept_socket
 from skerry.api.server.settings import Settings
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.collector import keep_collections_short
-from skerry.scheduler.host.memory import give_memory_back
+from skerry.scheduler.host.memory import give_memory_back, share_one_arena
 from skerry.scheduler.model.views.nodes import ResourceListingView
 from skerry.scheduler.runtime import Home, Runtime, join_token_file, open_home, open_runtime
 from skerry.scheduler.service import limits
@@ -51,6 +51,7 @@ class Serving(NamedTuple):
 
 async def serve(settings: Settings, announce: Callable[[Serving], None]) -> None:
     """Run a daemon until SIGTERM or SIGINT."""
+    share_one_arena()
     machines, state = settings.find_cluster(), state_dir.prepare(settings.state)
     given_token = os.environ.get("SKERRY_TOKEN", "").strip()
     with open_home(machines, state, listeners.socket_path(state), address.runtime_dir()) as home:
@@ -133,7 +134,7 @@ class Server(uvicorn.Server):
         """Serve until `stop` is called. Raise what crashed the daemon, if that came first."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         collector = asyncio.create_task(keep_collections_short(self._jobs))
-        trimmer = asyncio.create_task(give_memory_back(self._jobs))
+        trimmer = asyncio.create_task(give_memory_back(self._jobs, self.runtime.core.table.shrink))
         try:
             await self.serve(sockets=[])
         finally:

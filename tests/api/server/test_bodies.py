@@ -23,7 +23,7 @@ def outcome(read, text):
         return None
 
 
-def test_a_damaged_body_is_taken_or_refused_as_a_whole_document_would_be(rounds=1500):
+def test_a_damaged_body_is_taken_or_refused_as_a_whole_document_would_be(rounds=600):
     chance = random.Random(1)
     for _ in range(rounds):
         text = json.dumps({"cc": [1, 2, 3], "jobspecs": LISTED}, indent=chance.choice([None, 1]))

@@ -1,6 +1,7 @@
 """A submission that is stored in pieces is still all or nothing."""
 
 import asyncio
+import sys
 from itertools import pairwise
 
 import pytest
@@ -191,3 +192,18 @@ def test_a_failed_job_that_is_deleted_meanwhile_is_not_taken_to_have_completed(
     ids, _ = half_staged(rig, rig.submission(*others, last), delete)
 
     assert rig.states(ids[-1]) == [state]
+
+
+def test_the_tables_shrink_after_a_sweep_and_keep_what_is_left_in_order(in_process):
+    rig = in_process()
+    ids = rig.run(rig.daemon.submit(rig.submission(*({"name": f"n{n}"} for n in range(COUNT)))))
+    rig.nodes.end(*ids[1:-1])
+    table = rig.core.table
+    active, before = table.active, sys.getsizeof(table.active)
+
+    table.shrink()
+
+    assert table.active is active and list(active) == [ids[0], ids[-1]]
+    assert sys.getsizeof(active) < before / 2
+    later = rig.submit(name="n0", dependencies=["singleton"])
+    assert rig.states(later) == ["DEPEND"]

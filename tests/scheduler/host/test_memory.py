@@ -13,7 +13,7 @@ def test_memory_is_given_back_once_after_a_change_also_by_a_busy_process(monkeyp
     monkeypatch.setattr(memory, "resident_bytes", lambda: size[0])
     monkeypatch.setattr(memory, "_trim", lambda: trims.append(len(jobs)))
     with VirtualTime() as time:
-        task = time.start(memory.give_memory_back(jobs))
+        task = time.start(memory.give_memory_back(jobs, lambda: trims.append("shrink")))
         time.advance(130)
         size[0] *= 2
         time.advance(130)
@@ -22,4 +22,4 @@ def test_memory_is_given_back_once_after_a_change_also_by_a_busy_process(monkeyp
         task.cancel()
         time.run(asyncio.wait([task]))
 
-    assert trims == [50_000, 100]
+    assert trims == ["shrink", 50_000, "shrink", 100]
