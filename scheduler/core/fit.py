@@ -53,7 +53,7 @@ class DryRun:
         }
         # Of the real jobs it needs only those that the new ones may wait for, oldest first.
         others = {each for job in jobs for each in jobs_among(job.dependencies)}
-        parent, oldest = jobs[0].attributes.parent, real.dependencies.oldest_namesake
+        parent, oldest = jobs[0].attributes.parent, real.dependencies.namesakes.oldest
         others.update(oldest(job) for job in jobs if SINGLETON in job.dependencies)
         for id in sorted(others & real.active.keys()):
             other = self._table.active[id] = _seen_from(parent, real.active[id])

@@ -28,7 +28,9 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
         return _why_on_its_node(successor, table)
     if job.state is JobState.DEPEND:
         dependencies = table.dependencies
-        reason = rules.dependent(dependencies.unmet[job.id], dependencies.oldest_namesake(job), now)
+        reason = rules.dependent(
+            dependencies.unmet[job.id], dependencies.namesakes.oldest(job), now
+        )
         if dependencies.is_verdict_due(job):
             message = "what it has waited for is over, and the jobs that waited are taken in turn"
             return reason | {"message": message}

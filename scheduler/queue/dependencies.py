@@ -133,10 +133,6 @@ class Dependencies:
     def drop(self, job: Job) -> None:
         self.unmet.pop(job.id, None)
 
-    def oldest_namesake(self, job: Job) -> int:
-        """Return the oldest active job of that job's name, or its own id if there is none."""
-        return self.namesakes.oldest(job)
-
     def _pop_waiting(self, dependency: Dependency) -> list[list[Job]]:
         return [list(jobs.values()) for jobs in self._waiting.pop(dependency, {}).values()]
 

@@ -97,7 +97,7 @@ class Changes:
             self._confirm(job, stored.unconfirmed)
 
     async def make(self) -> dict[int, str]:
-        """Make the changes, and return why, for each job that has started or ended too soon.
+        """Make the changes, and return why, for each job that has started, ended or changed since.
 
         They are made in an order in which no job starts, or fails, because another came first.
         """

@@ -332,7 +332,7 @@ def test_any_history_keeps_its_books_when_every_step_takes_a_turn(monkeypatch):
         assert not any(each.intakes for each in (table.top, *table.nested.values()))
         for job in table.active.values():
             alike = (j.id for j in table.active.values() if j.attributes[:3] == job.attributes[:3])
-            assert table.dependencies.oldest_namesake(job) == min(alike)
+            assert table.dependencies.namesakes.oldest(job) == min(alike)
 
     monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
     for_each_seed(range(15), check)

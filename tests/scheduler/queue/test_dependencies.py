@@ -138,7 +138,7 @@ def test_the_oldest_namesake_is_known_in_whatever_order_jobs_end():
             bench.submit_all(*(bench.job(ONE, **options) for _ in range(rng.choice([1, 1, 3]))))
         for job in bench.waiting:
             oldest = min(each.id for each in bench.waiting if each.attributes == job.attributes)
-            assert bench.table.dependencies.oldest_namesake(job) == oldest
+            assert bench.table.dependencies.namesakes.oldest(job) == oldest
 
 
 def test_a_canceled_job_is_not_kept_until_what_it_waited_for_comes():

@@ -172,3 +172,15 @@ def test_a_list_leaves_out_a_job_that_stops_waiting_before_its_turn(rig, jobs, m
 
     assert [job["id"] for job in listed] == waiting[::-1]
     assert {tuple(job["reason"]["held_by"]) for job in listed} == {(running,)}
+
+
+def test_a_change_that_another_overtakes_does_not_say_that_its_job_has_started(rig, jobs):
+    id = submit(rig, ADA, urgency=0)
+
+    async def both():
+        updates = (jobs.update(ADA, id, duration=limit) for limit in (60, 120))
+        return await asyncio.gather(*updates, return_exceptions=True)
+
+    first, second = rig.run(both())
+
+    assert "changed meanwhile" in str(first) and second["duration"] == 120
