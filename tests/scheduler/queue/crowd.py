@@ -3,7 +3,7 @@
 import random
 
 from skerry.jobspec.model import Retry
-from skerry.scheduler.model.events import GpuDrained, NodeDrained, NodeUndrained
+from skerry.scheduler.model.events import ClockStepped, GpuDrained, NodeDrained, NodeUndrained
 from tests.scheduler.core.bench import Bench
 from tests.scheduler.core.untidy import any_cluster, any_wish
 
@@ -72,6 +72,11 @@ class Crowd:
             bench.tell(GpuDrained(node.rank, node.inventory.gpus[0].uuid, "hot"))
         elif chance < 0.92:
             bench.tell(NodeDrained(node.rank, "repairs"))
+        elif chance < 0.93:
+            bench.now += 50
+            bench.tell(ClockStepped(50))
+        elif chance < 0.95 and bench.waiting:
+            bench.change(rng.choice(bench.waiting), duration=rng.choice([3, 500]))
         else:
             bench.tell(NodeUndrained(node.rank))
         bench.let_stop()
