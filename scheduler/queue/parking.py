@@ -1,9 +1,10 @@
 """Which jobs need not be tried, because one that was could not start.
 
-A job that finds no room stands for all that need what it lacked, whatever else they ask for. One
-that waits at a cap stands for all that must wait behind it. Both findings outlast a reset for as
-long as they hold, so that an exit costs only what it has changed. Nothing is parked here that a
-try would have let start, or have given a reservation.
+A job that finds no room stands for all that need what it lacked, whatever else they ask for. If
+counting shows no lack, it stands only for those that differ from it in memory or time. One that
+waits at a cap stands for all that must wait behind it. Both findings outlast a reset for as long as
+they hold, so that an exit costs only what it has changed. Nothing is parked here that a try would
+have let start, or have given a reservation.
 """
 
 from collections.abc import Iterable

@@ -9,7 +9,6 @@ from copy import copy
 from heapq import heapify, heappop, heappush, heapreplace
 from operator import attrgetter
 
-from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.model.job import Job
 from skerry.scheduler.queue.fairshare import FairShare
 from skerry.scheduler.queue.segment import Lane, Query, Segment, Traits
@@ -17,7 +16,6 @@ from skerry.scheduler.queue.segment import Lane, Query, Segment, Traits
 # Up to about this size, an operation on a mask costs little more than one on a small number.
 _SEGMENT = 4096
 _SPARE_SEGMENTS = 8  # beyond twice as many as the jobs would fill
-_MISSES = 4  # lanes in a row without a job, before those that have one are sought directly
 _BATCH = 128  # jobs that are described at once: 1 ms, or 10 if the requests have nothing in common
 
 JobSet = Mapping[int, int]  # a mask for each segment, by number. It may name jobs that have left.
@@ -64,7 +62,7 @@ class _Turns:
             return None
         if self._epoch != self._fairshare.epoch:
             self._arrange(dict.fromkeys(lanes, 0) if self._epoch is None else self._ids)
-        heap, ids, usage, misses = self._heap, self._ids, self._fairshare.usage, 0
+        heap, ids, usage = self._heap, self._ids, self._fairshare.usage
         while heap:
             urgency, used, id, lane = heap[0]
             if ids.get(lane) != id:  # An earlier entry has replaced this one.
@@ -72,8 +70,6 @@ class _Turns:
             elif (job := _oldest(segments, lane, self._mask_of)) is None:
                 del ids[heappop(heap)[3]]
                 self.effort += 2 + len(segments) // 4
-                if (misses := misses + 1) == _MISSES and self._narrow(segments):
-                    heap, ids = self._heap, self._ids
             elif (id, used) == (job.id, usage(lane[1])):
                 return job
             else:
@@ -88,18 +84,6 @@ class _Turns:
         heapify(self._heap)
         self._ids, self._epoch = ids, self._fairshare.epoch
         self.effort += len(ids)
-
-    def _narrow(self, segments: list[Segment]) -> bool:
-        """Keep only the lanes that have jobs, if asking the jobs is quicker than asking those."""
-        masks = list(map(self._mask_of, segments))
-        if (count := sum(mask.bit_count() for mask in masks)) * 4 > len(self._ids) * len(segments):
-            return False
-        pairs = zip(segments, masks, strict=True)
-        jobs = (segment.jobs[n] for segment, mask in pairs for n in ascending(mask))
-        found = {lane_of(job) for job in jobs if job}
-        self._arrange({lane: id for lane, id in self._ids.items() if lane in found})
-        self.effort += count // 2
-        return True
 
 
 def _oldest(
