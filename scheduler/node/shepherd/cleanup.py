@@ -1,6 +1,7 @@
 """What a part leaves on its node, and its removal: a temporary directory, and containers."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import itertools
@@ -18,7 +19,7 @@ from typing import NotRequired, TypedDict
 
 from .failure import LaunchError
 from .forking import become, fork
-from .linux import IGNORED_SIGNALS, boot_id, describe, now
+from .linux import IGNORED_SIGNALS, boot_id, describe, libc, now
 from .mounts import Mounts
 from .protocol import Plan
 
@@ -79,7 +80,9 @@ class TempDirectories:
         """Take over the directory of a part that ends, if it is as good as new. Return whether."""
         try:
             about = os.lstat(directory)
-            if (about.st_mode, about.st_uid, about.st_gid) != _AS_MADE or os.listxattr(directory):
+            if (about.st_mode, about.st_uid, about.st_gid) != _AS_MADE:
+                return False
+            if libc.listxattr(os.fsencode(directory), None, ctypes.c_size_t(0)):  # such as an ACL
                 return False
             with os.scandir(directory) as entries:
                 if any(entries):

@@ -8,6 +8,7 @@ import pytest
 
 from skerry.scheduler.model.events import PartBegan, PartEnded, PartReturned, PartStarted
 from skerry.scheduler.node.launch.layout import split
+from skerry.scheduler.node.shepherd.cleanup import TempDirectories
 from skerry.scheduler.node.shepherd.journal import Begun, Journal
 from tests.scheduler.node.rig import is_alive, job, keys
 
@@ -71,6 +72,22 @@ def test_a_successor_has_a_directory_as_good_as_new_and_its_predecessors_is_gone
     (own, *found), earlier = node.wait(second).stdout.split(), node.wait(first).stdout.strip()
     assert found == ["700"] and own != earlier and "/skerry-job-" in own
     assert not os.path.lexists(earlier) and not os.path.lexists(own)
+
+
+def test_a_spare_directory_is_renamed_or_removed_and_one_with_attributes_is_no_spare(tmp_path):
+    tmpdirs, first, second = TempDirectories(), tmp_path / "first", tmp_path / "second"
+    tmpdirs.make(str(first))
+    inode, is_spare = first.stat().st_ino, tmpdirs.keep_spare(str(first))
+    if not is_spare:
+        pytest.skip("a new directory has attributes or a group of its own here")
+    tmpdirs.make(str(second))
+    assert second.stat().st_ino == inode and not first.exists()
+    os.setxattr(second, "user.mark", b"")
+    assert not tmpdirs.keep_spare(str(second))
+    os.removexattr(second, "user.mark")
+    assert tmpdirs.keep_spare(str(second))
+    tmpdirs.remove_spares()
+    assert not second.exists()
 
 
 def test_a_returned_job_can_be_launched_under_the_same_key(node):
