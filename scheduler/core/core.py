@@ -63,7 +63,7 @@ class Core:
         runs_tasks: bool = True,
     ) -> None:
         self.scheduler = scheduler
-        self.carries_over, self._runs_tasks = carries_over, runs_tasks
+        self.carries_over, scheduler.runs_tasks = carries_over, runs_tasks
         self.table = JobTable(scheduler, ends_at or inf, length)
         self.active = self.table.active
         self.outbox = Outbox(self.table)
@@ -230,7 +230,7 @@ class Core:
         to_come = intake.to_come(instance.intakes)
         for job, allocation in instance.scheduler.schedule(now, to_come=to_come):
             self._transitions.allocate(job, allocation, deadline, now)
-            if not self._runs_tasks:
+            if not self.scheduler.runs_tasks:
                 self._transitions.start(job, now)
             if not self.run_ahead.note_start(job, now):
                 return

@@ -53,6 +53,7 @@ POLICIES = tuple(policy.name for policy in _POLICIES)
 # answered in between. The unit is about 10 microseconds.
 _PASS_BUDGET = 2000
 _COST_OF_MATCH = 8  # beyond what the matcher counts
+_COST_OF_LAUNCH = 4  # the part of that which is spared where no task is run
 _COST_OF_RESERVATION = 20
 _MOST_CHOICES = 1000  # that a match replays in one pass, beyond those on one node
 # A wide match on nodes that all differ is made in parts too, but in no more than the memo holds.
@@ -82,6 +83,7 @@ class BackfillScheduler:
         self._fitted: tuple[Request | None, Outages | None] = None, None  # the last in service
         # Whether spare passes reserve for deferred jobs. A lone reservation is left to the view.
         self.keeps_estimates = self._state.policy.reservations > 1
+        self.runs_tasks = True  # Else starts cost less, and a pass makes more of them.
         # Passes before the next scout: as many as the last one took, so that what comes free
         # waits for a scout half of the time at most.
         self._scout_rests: float = 0
@@ -342,7 +344,7 @@ class BackfillScheduler:
             before, effort = effort, state.effort
             cost = _COST_OF_MATCH + effort - before
             if found and starts:
-                cost += len(found.grants)
+                cost += len(found.grants) - (0 if self.runs_tasks else _COST_OF_LAUNCH)
                 on_starts += cost
                 yield from starts
             elif found:
