@@ -6,27 +6,40 @@ use, and never which.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
+from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from functools import cached_property
+from functools import lru_cache
+from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
-
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.chunk import Chunk, MatchContext
+from skerry.scheduler.match.chunk import Chunk
+from skerry.scheduler.match.chunk import MatchContext
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.mix import Mix
-from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
-from skerry.scheduler.match.request import MatchOptions, Need, Needs
-from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
-from skerry.scheduler.model.allocation import Allocation, Grant
+from skerry.scheduler.match.placement import Placement
+from skerry.scheduler.match.placement import TOO_INTRICATE
+from skerry.scheduler.match.request import MatchOptions
+from skerry.scheduler.match.request import Need
+from skerry.scheduler.match.request import Needs
+from skerry.scheduler.match.request import NodeRequest
+from skerry.scheduler.match.search import DeadEnd
+from skerry.scheduler.match.search import GaveUp
+from skerry.scheduler.match.search import Trail
+from skerry.scheduler.match.search import explore
+from skerry.scheduler.model.allocation import Allocation
+from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.cluster import Region
+from typing import NamedTuple
 
 # Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
 _ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000
-_Units = Counter[tuple[Chunk, tuple[str, ...]]]  # on one node, by chunk and spanning slots
+_Units = tuple[tuple[Chunk, tuple[str, ...], int], ...]  # on a node: chunk, spanning slots, count
+_COMBINATIONS = 256  # of units on one node, whose requests are remembered
 
 
 class Scope(NamedTuple):
@@ -59,6 +72,7 @@ class Composite:
         self.demands: list[tuple[Need, int]] = []  # each chunk and shared pool, with its total
         self.root = Need("slot", children=self._compile(needs, 1), wide=True)
         self.top = Scope(self.cluster_index.regions[0])
+        self.request = lru_cache(_COMBINATIONS)(partial(_node_request, context, options))
 
     def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Allocation | None:
         """Return an allocation, or None. Raises GaveUp if the search is too long."""
@@ -192,6 +206,19 @@ class Composite:
         return not has_region, *min(keys, default=(0, False, 0, 0))
 
 
+def _node_request(
+    context: MatchContext, options: MatchOptions, units: _Units, is_claimed: bool
+) -> NodeRequest:
+    needs = []
+    for chunk, labels, count in units:
+        contents = chunk.needs
+        for label in labels:
+            contents = (Need("slot", children=contents, label=label),)
+        needs.append(Need("slot", children=contents).times(count))
+    exclusive = is_claimed or any(chunk.need.exclusive for chunk, _, _ in units)
+    return context.request(tuple(needs), exclusive, options)
+
+
 def _is_within(region: Region, outer: Region) -> bool:
     return f"{region.path}/".startswith(f"{outer.path}/")
 
@@ -302,10 +329,12 @@ class _Attempt:
 
     def _most(self, chunk: Chunk, rank: int, limit: int) -> int:
         most = limit and chunk.most(self.index.free[rank], limit)[0]
-        if rank in self.units:
-            own: _Units = Counter({(other, ()): n for other, n in self.units[rank].items()})
-            while most and not self._try(rank, own + Counter({(chunk, ()): most})):
-                most -= 1
+        own = self.units.get(rank)
+        while most and own:
+            joint = own | {chunk: own.get(chunk, 0) + most}
+            if self._try(rank, tuple([(each, (), count) for each, count in joint.items()])):
+                break
+            most -= 1
         return most
 
     def _put(self, chunk: Chunk, rank: int, units: int) -> None:
@@ -316,16 +345,8 @@ class _Attempt:
         self.closed |= chunk.need.exclusive << rank
 
     def _try(self, rank: int, units: _Units) -> Placement | None:
-        needs = []
-        for (chunk, labels), count in units.items():
-            contents = chunk.needs
-            for label in labels:
-                contents = (Need("slot", children=contents, label=label),)
-            needs.append(Need("slot", children=contents).times(count))
-        exclusive = bool(self.claimed >> rank & 1) or any(c.need.exclusive for c, _ in units)
-        context = self.composite.context
-        request = context.request(tuple(needs), exclusive, self.composite.options)
-        placement = context.place(request, self.index.free[rank])
+        request = self.composite.request(units, bool(self.claimed and self.claimed >> rank & 1))
+        placement = self.composite.context.place(request, self.index.free[rank])
         if placement is TOO_INTRICATE:
             raise GaveUp
         return placement if isinstance(placement, Placement) else None
@@ -337,12 +358,13 @@ class _Attempt:
             found, placement = chunk.most(self.index.free[rank], count)  # as a rule, remembered
             if placement and found == count:
                 return Grant(rank, *placement)
-        units: _Units = Counter()
+        units: list[tuple[Chunk, tuple[str, ...], int]] = []
         for chunk, count in own.items():
-            listed = [(chunk, tuple(lead.labels)) for lead in leads if lead.chunk is chunk]
-            units.update(listed)
-            units[chunk, ()] += count - len(listed)
-        if (placement := self._try(rank, +units)) is None:
+            if listed := [tuple(lead.labels) for lead in leads if lead.chunk is chunk]:
+                units += ((chunk, labels, n) for labels, n in Counter(listed).items())
+            if count > len(listed):
+                units.append((chunk, (), count - len(listed)))
+        if (placement := self._try(rank, tuple(units))) is None:
             raise DeadEnd
         return Grant(rank, *placement)
 
