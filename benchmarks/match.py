@@ -46,7 +46,7 @@ def compare(case: Case, runs: int, with_peer: bool) -> None:
     for _ in range(runs):
         ours.append(skerry.run(case.work))
         # A limit of 0 turns off the cache of parsed `resources` sections.
-        with patch.object(jobspec_parser, "_SHARED_PART_BYTES", 0):
+        with patch.object(jobspec_parser, "_SHARED_BYTES", 0):
             uncached.append(skerry.run(case.work))
         if with_peer:
             theirs.append(fluxion.run(case.work))

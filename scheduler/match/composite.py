@@ -6,35 +6,23 @@ use, and never which.
 """
 
 from collections import Counter
-from collections.abc import Hashable
-from collections.abc import Iterator
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
-from functools import cached_property
-from functools import lru_cache
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from operator import attrgetter
+from typing import NamedTuple
+
 from skerry.scheduler.match.bits import ascending
-from skerry.scheduler.match.chunk import Chunk
-from skerry.scheduler.match.chunk import MatchContext
+from skerry.scheduler.match.chunk import Chunk, MatchContext
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.mix import Mix
-from skerry.scheduler.match.placement import Placement
-from skerry.scheduler.match.placement import TOO_INTRICATE
-from skerry.scheduler.match.request import MatchOptions
-from skerry.scheduler.match.request import Need
-from skerry.scheduler.match.request import Needs
-from skerry.scheduler.match.request import NodeRequest
-from skerry.scheduler.match.search import DeadEnd
-from skerry.scheduler.match.search import GaveUp
-from skerry.scheduler.match.search import Trail
-from skerry.scheduler.match.search import explore
-from skerry.scheduler.model.allocation import Allocation
-from skerry.scheduler.model.allocation import Grant
+from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
+from skerry.scheduler.match.request import MatchOptions, Need, Needs, NodeRequest
+from skerry.scheduler.match.search import DeadEnd, GaveUp, Trail, explore
+from skerry.scheduler.model.allocation import Allocation, Grant
 from skerry.scheduler.model.cluster import Region
-from typing import NamedTuple
 
 # Choices replayed. On idle nodes the answer is final, and worth a few tenths of a second.
 _ALLOWANCE, _ALLOWANCE_WHEN_BUSY = 30_000, 3_000

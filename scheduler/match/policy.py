@@ -52,22 +52,24 @@ def least_loss_first(
     node has the fewest cores for its free GPUs, or the most. Weighing only those packs as well as
     weighing all, and takes as long on any cluster.
     """
-    avails, avail = index.free, None
+    avails = index.free
     if not (usual := loss(avails[first])) and is_local(avails[first]):
         return
-    choices, block, kind = [(usual, -1, 1 << first)], index.grid.block, index.kind_of(first)
+    choices = [(usual, -1, avails[first], 0)]
+    block, kind = index.grid.block, index.kind_of(first)
     for bucket, nodes in _extremes(index, buckets, among):
-        lost = loss(avails[(nodes ^ nodes - 1).bit_length() - 1])
+        lost = loss(avail := avails[(nodes ^ nodes - 1).bit_length() - 1])
         if lost < usual or bucket // block == kind:  # Locality alone opens no empty node.
-            choices.append((lost, bucket, nodes))
-    for lost, bucket, nodes in sorted(choices):
-        if bucket < 0 and is_local(avails[first]):
+            choices.append((lost, bucket, avail, nodes))
+    for lost, _, avail, nodes in sorted(choices):
+        if not is_local(avail):
+            continue
+        if not nodes:  # the first in line
             return
         for rank in ascending(nodes):
-            if avails[rank] is not avail:
-                if loss(avails[rank]) > lost or not is_local(avails[rank]):
-                    break
-                avail = avails[rank]
+            other = avails[rank]
+            if other != avail and (loss(other) > lost or not is_local(other)):
+                break
             yield rank
 
 

@@ -147,6 +147,27 @@ def test_the_weights_follow_from_what_runs_whatever_came_before():
     assert most > 64, "some kinds must have been left out"
 
 
+def test_neither_a_restart_nor_asking_why_changes_a_placement():
+    rng, running = random.Random(3), []
+    scene = Scene(copies(machine(16, 4, sockets=2, memory=48), 12))
+    for step in range(300):
+        text = any_job(rng)
+        scene.why(any_job(rng))
+        if step % 20 == 0:
+            scene.state.set_available(rng.randrange(12), rng.random() < 0.5)
+            scene.state.withdraw(rng.randrange(12), gpus=1 << rng.randrange(4))
+        restarted = Scene(scene.cluster)
+        restarted.state.adopt(scene.state.outages)
+        for allocation in rng.sample(running, len(running)):
+            restarted.state.take(allocation)
+        assert (found := scene.match(text)) == restarted.match(text), text
+        if found:
+            scene.state.take(found)
+            running.append(found)
+        if not found or rng.random() < 0.3:
+            scene.state.release(running.pop(rng.randrange(len(running))))
+
+
 def test_a_copy_learns_apart_from_its_original():
     scene = Scene(copies(machine(8, 2), 2))
     twin = scene.state.copy()
