@@ -26,6 +26,7 @@ from skerry.scheduler.match.placement import (
 from skerry.scheduler.match.policy import (
     Order,
     Policy,
+    extremes,
     fewest_nodes,
     floors,
     least_loss_first,
@@ -289,7 +290,8 @@ class Single:
             placement = self._place(request, avail)
             return type(placement) is Placement and not has_distant_cores(avail.topo, placement)
 
-        best = least_loss_first(index, buckets, among, first, loss, is_local)
+        rivals, has_gpus = extremes(index, buckets, among), request.vertex.needs_devices
+        best = least_loss_first(index, rivals, first, loss, is_local, has_gpus=has_gpus)
         return _unique(chain(best, [first], in_line))
 
     def _on_nodes(self, index: Index, among: int | None, limit: int, mix: Mix | None) -> _Found:

@@ -16,6 +16,7 @@ _MB = 20  # sizes are gauged in whole MB, rounded down on both sides, to save di
 Order = Callable[[Index, int, int | None], Iterator[int]]
 Loss = Callable[[FreeResources], float]  # what placing a job on such a node would cost the mix
 IsLocal = Callable[[FreeResources], bool]
+_Rivals = Iterator[tuple[int, int]]  # buckets, each with its nodes
 
 
 def _fullest_first(index: Index, buckets: int, among: int | None) -> Iterator[int]:
@@ -44,22 +45,22 @@ def fewest_nodes(index: Index, buckets: int, among: int | None) -> Iterator[int]
 
 
 def least_loss_first(
-    index: Index, buckets: int, among: int, first: int, loss: Loss, is_local: IsLocal
+    index: Index, rivals: _Rivals, first: int, loss: Loss, is_local: IsLocal, *, has_gpus: bool
 ) -> Iterator[int]:
-    """Yield nodes that beat the first in line, by a smaller loss or because only they are local.
+    """Yield the nodes that beat the first in line, and on which the job would be local.
 
-    The least loss comes first, and the job would be local on each. A loss is mostly least where a
-    node has the fewest cores for its free GPUs, or the most. Weighing only those packs as well as
-    weighing all, and takes as long on any cluster.
+    They lose less; or, for a job with GPUs that is not local on the first, they may lose more. A
+    job without gets no such favour, which would strand GPUs.
     """
     avails = index.free
     if not (usual := loss(avails[first])) and is_local(avails[first]):
         return
     choices = [(usual, -1, avails[first], 0)]
     block, kind = index.grid.block, index.kind_of(first)
-    for bucket, nodes in _extremes(index, buckets, among):
+    for bucket, nodes in rivals:
         lost = loss(avail := avails[(nodes ^ nodes - 1).bit_length() - 1])
-        if lost < usual or bucket // block == kind:  # Locality alone opens no empty node.
+        # Locality alone opens no empty node.
+        if lost < usual or (has_gpus and bucket // block == kind):
             choices.append((lost, bucket, avail, nodes))
     for lost, _, avail, nodes in sorted(choices):
         if not is_local(avail):
@@ -73,10 +74,14 @@ def least_loss_first(
             yield rank
 
 
-def _extremes(index: Index, buckets: int, among: int) -> list[tuple[int, int]]:
-    """Return each row's buckets with the fewest and the most free cores, and their nodes."""
+def extremes(index: Index, buckets: int, among: int) -> _Rivals:
+    """Yield each row's buckets with the fewest and the most free cores.
+
+    A loss is mostly least in one of them. Weighing only those packs as well as weighing all, and
+    takes as long on any cluster.
+    """
     buckets &= index.filled
-    width, members, found = index.grid.row, index.nodes, []
+    width, members = index.grid.row, index.nodes
     while buckets:
         start = (buckets.bit_length() - 1) // width * width
         row = buckets >> start
@@ -86,9 +91,8 @@ def _extremes(index: Index, buckets: int, among: int) -> list[tuple[int, int]]:
                 cores = (row if most else row & -row).bit_length() - 1
                 row ^= 1 << cores
                 if nodes := members[start + cores] & among:
-                    found.append((start + cores, nodes))
+                    yield start + cores, nodes
                     break
-    return found
 
 
 def freest_buckets(index: Index, buckets: int, *, gpus_first: bool) -> list[int]:

@@ -101,6 +101,12 @@ def test_a_node_that_loses_less_is_passed_over_if_the_slot_would_be_scattered_th
     assert scene.grant("slot>core[2]").rank == 1
 
 
+def test_a_cpu_job_is_not_sent_to_strand_a_gpu_for_the_sake_of_its_own_locality():
+    scene = scene_with([machine(8, 2, sockets=2)] * 7, "slot>(core[4],gpu)")
+    hold(scene, *(Grant(rank, 0b0111_0111, gpus=0b11) for rank in range(6)), Grant(6, 0b1111, 0b1))
+    assert scene.grant("slot>core[2]").rank == 0
+
+
 def test_a_share_is_not_moved_to_a_node_where_its_cores_would_be_distant():
     scene = scene_with([machine(8, 2, sockets=2)] * 2, "slot>gpu-memory[15]", "slot>(core,gpu)")
     hold(
@@ -160,7 +166,8 @@ def test_neither_a_restart_nor_asking_why_changes_a_placement():
         restarted.state.adopt(scene.state.outages)
         for allocation in rng.sample(running, len(running)):
             restarted.state.take(allocation)
-        assert (found := scene.match(text)) == restarted.match(text), text
+        found = scene.match(text)
+        assert found == restarted.match(text), text
         if found:
             scene.state.take(found)
             running.append(found)
