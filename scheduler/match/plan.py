@@ -52,10 +52,8 @@ class Reservation:
                 for units, nodes in self.tiers.items():
                     both = nodes & ranks
                     if both and (grant := portion.place(units, FreeResources.unused(topo))):
-                        yield (
-                            Allocation((_on_rank(both.bit_length() - 1, grant),)),
-                            both.bit_count(),
-                        )
+                        sample = _on_rank(both.bit_length() - 1, grant)
+                        yield Allocation((sample,)), both.bit_count()
 
 
 class Plan:
