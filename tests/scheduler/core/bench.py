@@ -30,6 +30,11 @@ from skerry.scheduler.queue.rules import read_rules
 from tests.scheduler.match.build import cluster, request
 
 
+def reserved_ids(view, reservation):
+    """The allocation of one of a queue's reservations, which may be a draft."""
+    return view._known().calendar.allocation_of(reservation)
+
+
 class Bench:
     def __init__(self, nodes, queue="easy", match="pack", rules=None, **options):
         gpus = {key: options.pop(key) for key in ("mig_as_gpu", "mps") if key in options}

@@ -10,7 +10,7 @@ from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.model.cluster import NO_HARDWARE, Cluster, Node
 from skerry.scheduler.model.events import HardwareChanged, NodeCameUp, NodeUndrained
 from tests.daemon import GPU_NODE
-from tests.scheduler.core.bench import Bench
+from tests.scheduler.core.bench import Bench, reserved_ids
 
 MACHINE = load_cluster(GPU_NODE).nodes[0].inventory
 HEAD = Cluster([Node("head", 0, NO_HARDWARE)])
@@ -24,7 +24,8 @@ def test_neither_a_head_nor_a_vacancy_is_ever_granted_or_reserved(policy):
     whole_node = parse({"command": ["true"], "nodes": 1, "exclusive": True}).request
     jobs = [bench.submit(whole_node, 60) for _ in range(4)]
     assert len(bench.running) == 2
-    reserved = [each.allocation for each in bench.scheduler.view.reserved.values()]
+    view = bench.scheduler.view
+    reserved = [reserved_ids(view, each) for each in view.reserved.values()]
     bench.run_until(120)
     for allocations in reserved, [job.allocation for job in jobs]:
         assert {grant.rank for each in allocations for grant in each.grants} == {1, 3}

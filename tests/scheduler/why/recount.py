@@ -5,6 +5,7 @@ Each claim is struck from the sentence as it is checked, and at the end no digit
 
 import re
 from collections import Counter
+from functools import partial
 from itertools import combinations
 from math import inf
 
@@ -12,7 +13,7 @@ from pytest import approx
 
 from skerry.jobspec import hostlist, size
 from skerry.jobspec.idset import mask_ids
-from tests.scheduler.core.bench import name
+from tests.scheduler.core.bench import name, reserved_ids
 from tests.scheduler.core.untidy import LENT_MEMORY
 
 MPS_CLIENTS = 3  # in these tests
@@ -240,13 +241,14 @@ class Recount:
     def shelf(self, node):
         shelf, now = Shelf(self, node, self.holdings), self.bench.now
         dated = [each for each in self.reservations if each.start < inf]
+        kept = partial(reserved_ids, self.queue)
         for at in {each.start for each in dated}:
             then = [(name(j), j.allocation) for j in self.running if self.queue.end_of(j.id) > at]
-            then += [("", each.allocation) for each in dated if each.start <= at < each.end]
+            then += [("", kept(each)) for each in dated if each.start <= at < each.end]
             if at < now + (self.job.span or inf):
                 shelf.meet(Shelf(self, node, then))
         for claim in (each for each in self.reservations if each.start == inf):
-            claimed = Shelf(self, node, [("", claim.allocation)])
+            claimed = Shelf(self, node, [("", kept(claim))])
             memory = shelf.memory - claimed.held("memory")[0]
             shares, drawn = shelf.shares + claimed.shares, shelf.drawn + claimed.drawn
             shelf.meet(claimed)
