@@ -38,11 +38,17 @@ def spare_the_young() -> None:
         gc.freeze()
 
 
+def _count_old() -> int:
+    # In one call, so that no other thread runs while the list holds its objects. A tuple that it
+    # was still filling would raise SystemError for having a second reference.
+    return next(map(len, map(gc.get_objects, [2])))
+
+
 def _freeze_if_many(phase: str, info: Mapping[str, int]) -> None:
     """Freeze the old objects, and sooner if this collection has left no garbage among them."""
     if phase == "stop" and (generation := info["generation"]):
         most = _OLD_OBJECTS // 2 if generation == 2 else _OLD_OBJECTS * 2
-        if len(gc.get_objects(2)) > most:
+        if _count_old() > most:
             gc.freeze()
 
 
@@ -54,7 +60,7 @@ async def _collect_the_young() -> None:
         if process_time() - collected_at > _PERIOD_SECONDS / 2 and gc.isenabled():
             young, collections, _ = gc.get_count()
             is_growing = collections or young > _OLD_OBJECTS // 2  # One scan then, and not two.
-            gc.collect(2 if is_growing or len(gc.get_objects(2)) > _OLD_OBJECTS else 1)
+            gc.collect(2 if is_growing or _count_old() > _OLD_OBJECTS else 1)
             collected_at = process_time()
 
 

@@ -1,6 +1,8 @@
 import asyncio
 import gc
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -40,3 +42,20 @@ def test_what_lives_on_is_not_scanned_again_yet_its_cycles_do_not_leak(time):
     time.advance(3600)
 
     assert first() is None
+
+
+def test_a_thread_can_fill_tuples_during_collections(time):
+    def fill_tuples():
+        return sum(len(tuple(n for n in range(5000))) for _ in range(1000))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor() as pool:
+            filled = pool.submit(fill_tuples)
+            while not filled.done():
+                gc.collect()
+    finally:
+        sys.setswitchinterval(interval)
+
+    assert filled.result() == 5_000_000

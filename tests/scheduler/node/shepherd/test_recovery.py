@@ -210,8 +210,7 @@ def test_a_dead_shepherds_directories_go_without_its_files_and_a_living_ones_sta
     lay_out(node.state / "shepherd-2")
     node.open([again(survivor)])
     assert len(node.shepherds) == 2
-    node.runner._pool.current.reverse()  # so that the second gets the launches
-    node.start(doomed := job(littering))
+    node.start(doomed := job(littering))  # The second gets the launches on this core.
     node.run(job("true"))  # which leaves nothing
     scratch = Path(kept).parent
     assert len(list(scratch.iterdir())) == 2
