@@ -33,7 +33,6 @@ _MOST_WEIGHT = 2500
 _BYTES_A_WEIGHT = 512
 _FREED_AT_ONCE = 10_000
 _IDS_TO_SPARE = 1 << 26  # for other submissions, below a staged one. It is 4 ms of their clock.
-_labels = count(secrets.randbits(62))  # far from those of earlier daemons
 _terms_of = attrgetter("queue", "nested", "retry", "preemptible_after", "grace", "waits")
 
 
@@ -369,7 +368,7 @@ def _kind_of(job: Job) -> int:
 
 @lru_cache(maxsize=4096)
 def _label(*_key: Hashable) -> int:
-    return next(_labels)
+    return secrets.randbits(63)  # It must differ from those of earlier daemons too.
 
 
 def _key_reused(made: str) -> KeyReusedError:

@@ -35,6 +35,19 @@ def test_jobs_outlive_the_daemon_with_their_order_output_and_exit_codes(serve, t
     assert daemon.resources()["totals"]["gpus"]["free"] == 3
 
 
+def test_jobs_that_different_daemons_accepted_each_keep_their_own_request(serve):
+    daemon = serve("--topology", GPU_NODE, "--exec", "none")
+    jobs = []
+    for gpus in 1, 3:
+        jobs.append(daemon.submit(shell("true", gpus=gpus, duration=600), urgency=0))
+        daemon.restart()
+
+    for job in jobs:
+        daemon.http.post(f"/v1/jobs/{job['id']}/release").raise_for_status()
+
+    assert daemon.resources()["totals"]["gpus"]["free"] == 0
+
+
 def test_a_stop_breaks_off_followed_output_rather_than_ending_it(serve):
     daemon = serve()
     job = daemon.submit(shell("echo up; sleep 600"))
