@@ -23,20 +23,25 @@ def multiply_history(path: Path) -> None:
     with closing(sqlite3.connect(path)) as database, database:
         ((first, last),) = database.execute("SELECT min(id), max(id) FROM jobs")
         ((last_seq,),) = database.execute("SELECT max(seq) FROM events")
-        shifts = [((last - first + 1) * n, last_seq * n) for n in range(1, FINISHED // SEEDS)]
-        listed = "(SELECT json_group_array(value + ?1) FROM json_each(jobs))"
+        copies = range(1, FINISHED // SEEDS)
+        shifts = [{"ids": (last - first + 1) * n, "events": last_seq * n} for n in copies]
+        listed = "(SELECT json_group_array(value + :ids) FROM json_each(jobs))"
         for table, changed in {
-            "submissions": {"id": "id + ?1", "last": "last + ?1"},
-            "templates": {"id": "id + ?1", "last": "last + ?1", "submission": "submission + ?1"},
-            "jobspecs": {"id": "id + ?1"},
-            "jobs": {"id": "id + ?1", "jobspec": "jobspec + ?1"},
-            "appends": {"job": "job + ?1", "seq": "seq + ?2"},
-            "events": {"seq": "seq + ?2", "jobs": listed},
+            "submissions": {"id": "id + :ids", "last": "last + :ids"},
+            "templates": {
+                "id": "id + :ids",
+                "last": "last + :ids",
+                "submission": "submission + :ids",
+            },
+            "jobspecs": {"id": "id + :ids"},
+            "jobs": {"id": "id + :ids", "jobspec": "jobspec + :ids"},
+            "appends": {"job": "job + :ids", "seq": "seq + :events"},
+            "events": {"seq": "seq + :events", "jobs": listed},
         }.items():
             names = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
             columns = ", ".join(changed.get(name, name) for name in names)
             database.execute(f"CREATE TEMP TABLE seed_{table} AS SELECT * FROM {table}")
-            sql = f"INSERT INTO {table} SELECT {columns} FROM seed_{table} WHERE ?2"
+            sql = f"INSERT INTO {table} SELECT {columns} FROM seed_{table}"
             database.executemany(sql, shifts)
 
 

@@ -42,12 +42,12 @@ def write_old_store(directory: Path, python: str, jobs: int = JOBS) -> None:
             time.sleep(0.1)
     with closing(sqlite3.connect(directory / "state" / "skerry.db", isolation_level=None)) as db:
         ((first, last),) = db.execute("SELECT min(id), max(id) FROM jobs")
-        shifts = [((last - first + 1) * copy,) for copy in range(1, jobs // SEEDS)]
+        shifts = [{"by": (last - first + 1) * copy} for copy in range(1, jobs // SEEDS)]
         db.execute("PRAGMA journal_mode = OFF")
         db.execute("BEGIN")
         for table, shifted in _SHIFTED.items():
             names = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
-            columns = ["NULL" if n == "seq" else f"{n} + ?1" if n in shifted else n for n in names]
+            columns = ["NULL" if n == "seq" else f"{n} + :by" if n in shifted else n for n in names]
             db.execute(f"CREATE TEMP TABLE seed_{table} AS SELECT * FROM {table}")
             db.executemany(
                 f"INSERT INTO {table} SELECT {', '.join(columns)} FROM seed_{table}", shifts

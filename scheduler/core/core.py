@@ -122,7 +122,7 @@ class Core:
         elif isinstance(event, events.InstanceEnding):
             self.table.top.is_closed = True
             end = partial(self._end_with_allocation, at=event.at, note=event.note)
-            self._transitions.sweep(0, () if self.carries_over else list(self.active), end)
+            self._transitions.end_all(0, () if self.carries_over else list(self.active), end)
         elif isinstance(event, events.ClockStepped):
             self._transitions.propagate()  # The agenda holds times that cannot be moved.
             self.table.shift(event.by)

@@ -121,7 +121,7 @@ class Transitions:
         self.agenda = Agenda()
         self._outcomes: dict[int, Outcome] = {}  # that the arriving jobs may depend on
         self._looking_up = 0  # jobs that have entered, with dependencies still to be looked up
-        self._sweeps: dict[int, Callable[[Job], None]] = {}  # by owner: what befalls its jobs
+        self._endings: dict[int, Callable[[Job], None]] = {}  # by owner: what befalls its jobs
 
     def propagate(self) -> None:
         """Work off the whole agenda."""
@@ -132,17 +132,17 @@ class Transitions:
 
         So an event about a job has the same effect, however far the agenda has got.
         """
-        if self._sweeps or self._table.arriving:
+        if self._endings or self._table.arriving:
             self._catch_up(id)
             self.agenda.finish_step()
         return self._table.active.get(id)
 
     def _catch_up(self, id: int) -> None:
         table = self._table
-        if self._sweeps and (job := table.active.get(id)):
+        if self._endings and (job := table.active.get(id)):
             for each in reversed([job, *table.owners_above(job)]):
-                if sweep := self._sweeps.get(each.attributes.parent):
-                    sweep(each)
+                if end := self._endings.get(each.attributes.parent):
+                    end(each)
         if id in table.arriving:
             self._enter(table.active[id])
 
@@ -243,7 +243,7 @@ class Transitions:
                     self.decide([verdict], now)
         for instance in table.nested.values():
             if instance.is_closed:
-                self._sweep_nested(instance, now)
+                self._end_nested(instance, now)
 
     def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
         """Put on the agenda what has become of dependencies."""
@@ -479,7 +479,7 @@ class Transitions:
             if job.attributes.nested and table.nested[job.id].failures:
                 self._outbox.add(ForgetFailures(job.id))
             table.release(job, at)
-            self._sweeps.pop(job.id, None)  # Its next attempt has another instance.
+            self._endings.pop(job.id, None)  # Its next attempt has another instance.
             self._outbox.users.add(job.attributes.user)
             if comes_back:
                 self._requeue(job, job.allocation, at)
@@ -611,9 +611,9 @@ class Transitions:
         if instance.is_closed:
             return
         instance.is_closed = True
-        self._sweep_nested(instance, at)
+        self._end_nested(instance, at)
 
-    def _sweep_nested(self, instance: NestedInstance, at: float) -> None:
+    def _end_nested(self, instance: NestedInstance, at: float) -> None:
         name = jobid.encode(instance.owner.id)
         is_timeout = _failure_code(instance.owner) == "timeout"
         note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
@@ -622,9 +622,9 @@ class Transitions:
             code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"
             self.abort(job, at, Reason(code=code, message=note, instance=name))
 
-        self.sweep(instance.owner.id, list(instance.jobs), end)
+        self.end_all(instance.owner.id, list(instance.jobs), end)
 
-    def sweep(self, owner: int, waiting: Iterable[int], end: Callable[[Job], None]) -> None:
+    def end_all(self, owner: int, waiting: Iterable[int], end: Callable[[Job], None]) -> None:
         """Have `end` called, at least once, for the running jobs of an instance and then for those.
 
         Until that is done, `current` calls it for any job of the instance.
@@ -635,10 +635,10 @@ class Transitions:
                 if (job := self._table.active.get(id)) and job.attributes.parent == owner:
                     end(job)
                 yield
-            if self._sweeps.get(owner) is end:
-                del self._sweeps[owner]
+            if self._endings.get(owner) is end:
+                del self._endings[owner]
 
-        self._sweeps[owner] = end
+        self._endings[owner] = end
         self.agenda.add(steps(sorted(self._table.require_instance(owner).scheduler.resources.held)))
 
     def _note_failure(self, job: Job) -> None:
