@@ -233,7 +233,7 @@ class Single:
         return Demand.of(chunk.unit.vertex.total, 1 if chunk.one_per_node else self._limit)
 
     def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Allocation | None:
-        if mix and len(mix.counts) > self._plain_kinds:
+        if mix and len(mix.counts) > self._plain_kinds and not mix.stands_aside:
             return self.counted(index, among, mix)[0]
         may_try = self._tries_the_fullest and among is None
         if may_try and (buckets := self.chunk.buckets & index.filled):

@@ -224,6 +224,9 @@ class ClusterIndex:
         self.gpus = sum(
             t.gpus.bit_count() * ranks.bit_count() for t, ranks in self.ranks_of.items()
         )
+        self.cores_beside_gpus = sum(
+            t.cores.bit_count() * ranks.bit_count() for t, ranks in self.ranks_of.items() if t.gpus
+        )
         self.node_pools = {pool.type: pool for shape in topologies for pool in shape.pools}
         self.region_types = {region.group.type for region in self.regions}
         self.shared_pools: dict[str, Pool] = {}  # one of each type

@@ -8,6 +8,9 @@ one more job fits, ignores memory, and is told the mix.
 
 Jobs of several GPUs need nearly empty nodes, so their weight rises as those become scarce.
 
+Sparing single GPUs spreads jobs, so that exits empty fewer nodes. That costs more than it gains
+where cores are scarcer than GPUs, or jobs of several GPUs hold most. The mix then stands aside.
+
 All of it follows from what is held, and is worked out in whole numbers, so a restart or a replay
 chooses the same. Sizes are in MB.
 """
@@ -35,6 +38,8 @@ _FED = _WHOLE - _UNFED
 # Beside the jobs that run, one that wants a whole node is expected for this many GPUs of the
 # cluster. So a node is not opened for a trifle, nor for the sake of a few GPU jobs.
 _GPUS_PER_WHOLE_NODE_JOB = 2048
+_MOST_PERCENT_TOGETHER = 60  # of the held GPUs. At half, the mix still packs better than the order.
+_MOST_PERCENT_AHEAD = 2  # by which the held part of the cores may lead that of the GPUs
 _REMEMBERED = 4096  # of kinds, stocks and worths, at about 300 bytes each
 
 
@@ -126,10 +131,12 @@ class Worth:
 class Mix:
     """How many grants of each kind are held in one state, whose index this is."""
 
-    def __init__(self, index: Index, gpus: int) -> None:
+    def __init__(self, index: Index, gpus: int, cores: int) -> None:
+        """Only the cores of nodes with GPUs count."""
         self.counts: dict[Kind, int] = {}
-        self._index = index
+        self._index, self._cores, self._held_cores = index, cores, 0
         self._gpus = self._unheld = gpus
+        self._together = 0  # GPUs in grants of several
         self._commonest: list[tuple[int, Kind]] | None = None  # as `_standing` gives them
         self._worth = Worth((), 0)
         self._grounds: object = None  # all that `_worth` was made from
@@ -139,12 +146,26 @@ class Mix:
         twin.counts, twin._index = self.counts.copy(), index
         return twin
 
+    @property
+    def stands_aside(self) -> bool:
+        """Whether the fullest node is the better choice."""
+        held = self._gpus - self._unheld
+        if 100 * self._together > _MOST_PERCENT_TOGETHER * held:
+            return True
+        lead = self._held_cores * self._gpus - held * self._cores
+        return 100 * lead > _MOST_PERCENT_AHEAD * self._gpus * self._cores
+
     def count(self, grant: Grant, times: int, before: FreeResources, after: FreeResources) -> None:
-        """Count a grant with GPUs on so many nodes that are alike. A release is negative."""
+        """Count a grant on so many GPU nodes that are alike. A release is negative."""
+        self._held_cores += grant.cores.bit_count() * times
+        if not (grant.gpus or grant.gpu_shares):
+            return
         self._unheld += (after.gpus.bit_count() - before.gpus.bit_count()) * abs(times)
         kind = _kind(
             grant.cores.bit_count(), grant.memory, grant.gpus.bit_count(), grant.gpu_shares
         )
+        if kind.gpus > 1:
+            self._together += kind.gpus * times
         was = self.counts.pop(kind, 0)
         if now := was + times:
             self.counts[kind] = now

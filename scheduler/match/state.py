@@ -47,7 +47,7 @@ class ReadOnlyState:
         self.cluster = cluster
         self.cluster_index = ClusterIndex.of(cluster)
         self.index = self.cluster_index.unused.copy()
-        self.mix = Mix(self.index, self.cluster_index.gpus)
+        self.mix = Mix(self.index, self.cluster_index.gpus, self.cluster_index.cores_beside_gpus)
         self.outages = Outages(0, {}, {})
 
     def copy(self) -> "State":
@@ -148,7 +148,7 @@ class State(ReadOnlyState):
         if len(grants) == 1:
             grant = grants[0]
             avail = change(index.free[grant.rank], grant)
-            if grant.gpus or grant.gpu_shares:
+            if avail.topo.gpus:
                 self.mix.count(grant, sign, index.free[grant.rank], avail)
             index.put(grant.rank, avail)
             return
@@ -165,7 +165,7 @@ class State(ReadOnlyState):
                 runs.append((ranks, grant, change(before, grant)))
             ranks.append(previous := rank)
         for ranks, grant, avail in runs:
-            if grant.gpus or grant.gpu_shares:
+            if avail.topo.gpus:
                 self.mix.count(grant, sign * len(ranks), avails[grant.rank], avail)
             index.put_all(ranks, avail)
 

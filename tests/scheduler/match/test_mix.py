@@ -65,6 +65,13 @@ def test_a_share_leaves_a_gap_that_other_shares_fill_rather_than_the_smallest():
     assert scene.grant("slot>gpu-memory[10]").rank == 1  # It leaves 15 there, and not 10.
 
 
+@pytest.mark.parametrize(("other", "rank"), [("core[2]", 1), ("core[40]", 0), ("(core,gpu[4])", 0)])
+def test_the_fullest_node_is_taken_while_cores_are_scarcer_or_most_gpus_go_together(other, rank):
+    scene = scene_with([machine(5, 1), machine(16, 1)], "slot>(core[4],gpu)", f"slot>{other}")
+    hold(scene, Grant(0, 0b1), Grant(1, 0b1))
+    assert scene.grant("slot>core[2]").rank == rank
+
+
 def test_what_has_ended_is_forgotten():
     scene = Scene(cluster(machine(5, 1), machine(16, 1)))
     heavy = scene.start("slot>(core[4],gpu)")
@@ -120,7 +127,7 @@ def test_a_share_is_not_moved_to_a_node_where_its_cores_would_be_distant():
 def test_the_mix_decides_where_a_job_goes_and_never_whether():
     rng, scene = random.Random(1), Scene(copies(machine(16, 4, sockets=2, memory=48), 12))
     running, moved = [], 0
-    for _ in range(400):
+    for _ in range(1000):
         text = any_job(rng)
         found, plain = scene.match(text), scene.matcher.match(request(text), scene.state)
         assert (found is None) == (plain is None), text
@@ -149,6 +156,7 @@ def test_the_weights_follow_from_what_runs_whatever_came_before():
                 fresh.take(allocation)
             ours, theirs = scene.state.mix.worth(), fresh.mix.worth()
             assert ours.weights == theirs.weights
+            assert scene.state.mix.stands_aside == fresh.mix.stands_aside
             assert all(ours.loss(demand, a) == theirs.loss(demand, a) for a in fresh.index.free)
     assert most > 64, "some kinds must have been left out"
 
@@ -184,10 +192,11 @@ def test_a_copy_learns_apart_from_its_original():
 
 def test_a_job_that_runs_into_a_reservation_is_placed_by_the_mix_too():
     bench = Bench(cluster(*[machine(5, 1)] * 30, machine(16, 1), machine(64, 8)))
-    bench.submit("slot>(core[4],gpu)", 100)
+    for _ in range(3):
+        bench.submit("slot>(core[4],gpu)", 100)
     bench.submit("slot>(core[20],gpu[4])", 100)
     bench.submit("slot>(core[64],gpu[8])", 100)
-    bench.submit("slot>core", 1000)  # beside the job that has its node's one GPU
+    bench.submit("slot>core", 1000)  # beside a job that has its node's one GPU
 
     job = bench.submit("slot>core[2]", 1000)
 
