@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -28,6 +29,13 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < deadline, f"still not true after {timeout} s: {condition}"
         time.sleep(0.02)
     return value
+
+
+def free_reserves(state):
+    """Gives back the 32 MB that a daemon sets aside on the disk. A run starts over 500 daemons."""
+    for name in ("reserve", "reserve.log"):
+        with suppress(OSError):
+            (state / name).unlink()
 
 
 class Daemon:
@@ -125,6 +133,7 @@ class Daemon:
         finally:
             self.stop()
             shutil.rmtree(self.runtime, ignore_errors=True)
+            free_reserves(self.state)
         assert "Traceback" not in self.log and "internal error" not in self.log, self.log
 
     def cli(self, *args, **options):

@@ -22,7 +22,7 @@ from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.options import Options
 from skerry.scheduler.runtime import open_home, open_runtime
 from skerry.scheduler.store.rows import IS_THE_JOB
-from tests.daemon import GPU_NODE
+from tests.daemon import GPU_NODE, free_reserves
 from tests.virtual_time import VirtualTime
 
 USER = User("ann", os.geteuid())
@@ -135,6 +135,7 @@ class Rig:
     def __exit__(self, *_):
         with self.time:
             self.stop()
+        free_reserves(self.state)
 
     @property
     def now(self):
