@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from skerry.jobspec import jobid
 from skerry.scheduler.core import intake
 from skerry.scheduler.core.agenda import Steps, Ticket
+from skerry.scheduler.core.arrivals import Arrivals
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
 from skerry.scheduler.core.run_ahead import RunAhead
@@ -69,7 +70,8 @@ class Core:
         self.outbox = Outbox(self.table)
         self.node_changes = 0  # counts changes to the cluster and to what is in service
         self._transitions = Transitions(self.table, self.outbox)
-        self._agenda = self._transitions.agenda
+        self._arrivals = Arrivals(self.table, self._transitions)
+        self._agenda, self._closings = self._transitions.agenda, self._transitions.closings
         self._rebooking: Rebooking | None = None
         self.run_ahead = RunAhead(self.table, self.outbox, self._transitions, self._hear)
         if is_private:
@@ -122,9 +124,9 @@ class Core:
         elif isinstance(event, events.InstanceEnding):
             self.table.top.is_closed = True
             end = partial(self._end_with_allocation, at=event.at, note=event.note)
-            self._transitions.end_all(0, () if self.carries_over else list(self.active), end)
+            self._closings.end_all(0, () if self.carries_over else list(self.active), end)
         elif isinstance(event, events.ClockStepped):
-            self._transitions.propagate()  # The agenda holds times that cannot be moved.
+            self._agenda.work_on_all()  # The agenda holds times that cannot be moved.
             self.table.shift(event.by)
             self.run_ahead.shift(event.by)
         else:
@@ -133,13 +135,13 @@ class Core:
     def restore(self, stored: StoredState, now: float) -> None:
         """Take back what an earlier daemon left. Running jobs keep what their records name."""
         jobs = events.JobsSubmitted(stored.jobs, stored.outcomes)
-        self._transitions.restore(jobs, stored.memos, now)
+        self._arrivals.restore(jobs, stored.memos, now)
         self.run_ahead.restore(stored.memos, now)
         self.scheduler.resume_use(stored.recent_use)
         for owner, failure in stored.failures:
             if instance := self.table.nested.get(owner):
                 instance.failures[failure.job] = failure
-        self._transitions.propagate()
+        self._agenda.work_on_all()
         if self.carries_over:
             self._interrupt_all(now)
         self.outbox.drop_actions()  # No node is attached yet, and adoption stops what must stop.
@@ -149,7 +151,7 @@ class Core:
         self.table.retract(jobs)
         self.outbox.drop({job.id for job in jobs})
         for instance in list(self.table.nested.values()):
-            self._transitions.end_wait_if_idle(instance, jobs[0].t_submit)
+            self._closings.end_wait_if_idle(instance, jobs[0].t_submit)
         self._agenda.work_on_new()
 
     def _interrupt_all(self, at: float) -> None:
@@ -159,10 +161,10 @@ class Core:
         for job in running:
             if not job.attributes.parent:
                 self._transitions.abort(job, at, Reason(code="interrupted", message=note))
-        self._transitions.propagate()
+        self._agenda.work_on_all()
         for part in [part for job in running for part in open_parts(job)]:
             self._on_part_event(events.PartEnded(part, at, None))
-            self._transitions.propagate()
+            self._agenda.work_on_all()
 
     def next_tick(self) -> float | None:
         """Return when the core wants a tick even if nothing happens; 0 means at once."""
@@ -206,12 +208,12 @@ class Core:
         for _, job in table.grace_alarms.due(now):
             table.top.is_closed = True
             note = "the allocation has only time left for its grace"
-            if outermost := transitions.current([job, *table.owners_above(job)][-1].id):
+            if outermost := self._arrivals.current([job, *table.owners_above(job)][-1].id):
                 self._end_with_allocation(outermost, now, note)
             yield
         # The end of the tasks that an exit timeout is about may be among what is unheard.
         for due, job in () if tick.has_unheard else table.exit_alarms.due(now):
-            transitions.current(job.id)
+            self._arrivals.current(job.id)
             if job.state is JobState.RUN:
                 transitions.expire_exit_timeout(job, due, now)
             yield
@@ -222,7 +224,7 @@ class Core:
     def _schedule(self, owner: int, now: float) -> None:
         """Make one bounded pass in that job's instance, and then look for jobs to preempt."""
         if owner:
-            self._transitions.current(owner)  # An instance around it may be ending.
+            self._arrivals.current(owner)  # An instance around it may be ending.
         table, instance = self.table, self.table.instance(owner)
         if instance is None or instance.is_closed or self.run_ahead.holds_up(owner):
             return
@@ -249,7 +251,7 @@ class Core:
             if waiting := self.active.get(urgent.id):
                 self.outbox.record(waiting)  # for its demands
             # Its attempt may have ended since it was chosen.
-            if self._transitions.current(job.id) and self.table.is_yielding(job):
+            if self._arrivals.current(job.id) and self.table.is_yielding(job):
                 name = jobid.encode(urgent.id)
                 note = f"it yielded to the more urgent {name}"
                 self._transitions.abort(job, now, Reason(code="preempted", message=note, job=name))
@@ -264,11 +266,11 @@ class Core:
     def _on_job_event(self, event: events.JobEvent) -> None:
         match event:
             case events.JobsSubmitted():
-                self._transitions.admit(event)
+                self._arrivals.admit(event)
             case events.JobCanceled():
                 self._on_canceled(event)
             case events.JobChanged():
-                if (job := self._transitions.current(event.job)) and job.allocation is None:
+                if (job := self._arrivals.current(event.job)) and job.allocation is None:
                     self._transitions.change(job, event)
             case events.ForEach():
                 self._agenda.add(self._for_each(event))
@@ -287,7 +289,7 @@ class Core:
                 yield
 
     def _on_canceled(self, event: events.JobCanceled) -> None:
-        if job := self._transitions.current(event.job):
+        if job := self._arrivals.current(event.job):
             reason = Reason(code="cancel", message=f"canceled by {event.user}")
             # At the time limit, a `skerry run` that is told to stop cancels its job.
             if event.within == job.attributes.parent and event.at < self.table.end_of(event.within):
@@ -315,7 +317,7 @@ class Core:
             self.outbox.record(job)
 
     def _on_part_event(self, event: events.PartEvent) -> None:
-        self._transitions.current(event.part.job)
+        self._arrivals.current(event.part.job)
         self._agenda.left -= COST_OF_PART
         if not self.run_ahead.takes(event):
             self._hear(event)
@@ -340,7 +342,7 @@ class Core:
                 self._on_failed(job, event)
             case events.ScriptEnded():
                 if instance := self.table.nested.get(job.id):  # An agent may say so of any job.
-                    self._transitions.end_script(instance, event.at, event.status)
+                    self._closings.end_script(instance, event.at, event.status)
             case events.PartNoted():
                 self._on_noted(job, event)
             case events.PartAtBarrier():
@@ -378,7 +380,7 @@ class Core:
             self._transitions.abort(job, event.at, reason)
         # A script may have ended in good time, with nothing left, while the daemon was away.
         elif (instance := self.table.nested[job.id]).awaits_jobs and not instance.is_closed:
-            self._transitions.judge(instance, event.at)
+            self._closings.judge(instance, event.at)
 
     def _on_node_lost(self, event: events.NodeLost) -> None:
         rank, at, name = event.rank, event.at, self.table.cluster.nodes[event.rank].name
@@ -389,7 +391,7 @@ class Core:
             yield from list(self.table.running_on(rank))  # One may end with another.
 
         for job in jobs():
-            self._transitions.current(job.id)
+            self._arrivals.current(job.id)
             if rank in (job.open_ranks or ()):
                 self._transitions.lose(job, rank, at, reason)
                 self._agenda.finish_step()

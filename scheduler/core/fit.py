@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from skerry.jobspec import jobid
+from skerry.scheduler.core.arrivals import Arrivals
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
 from skerry.scheduler.core.transitions import Transitions
@@ -87,10 +88,10 @@ class DryRun:
         # One that is refused stands aside, and whatever depends on it waits.
         table.active |= {job.id: job for job in jobs if job.id in refused}
         taken = [job for job in jobs if job.id not in refused]
-        transitions.admit(JobsSubmitted(taken, self._submitted.outcomes))
-        transitions.propagate()
+        Arrivals(table, transitions).admit(JobsSubmitted(taken, self._submitted.outcomes))
+        transitions.agenda.work_on_all()
         transitions.decide(table.dependencies.due(self._now), self._now)
-        transitions.propagate()
+        transitions.agenda.work_on_all()
 
     def _schedule(self, new: Set[int]) -> Generator[None, None, dict[int, Allocation]]:
         """Start all that would start, and return the allocations of the new jobs among them."""
@@ -113,7 +114,7 @@ class DryRun:
             for job in unseen:
                 yield
                 self._transitions.decide(self._table.dependencies.job_starts(job), now)
-            self._transitions.propagate()
+            self._transitions.agenda.work_on_all()
             if top.scheduler.next_due != 0:
                 break
             yield

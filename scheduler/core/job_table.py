@@ -13,7 +13,15 @@ from skerry.scheduler.match.record import from_record, to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
 from skerry.scheduler.model.commands import Start
-from skerry.scheduler.model.job import NO_MEMO, USUAL_GRACE, Job, JobSnapshot, JobState, Memo
+from skerry.scheduler.model.job import (
+    NO_MEMO,
+    USUAL_GRACE,
+    Job,
+    JobSnapshot,
+    JobState,
+    Memo,
+    Outcome,
+)
 from skerry.scheduler.model.parts import Halt
 from skerry.scheduler.model.submission import InstanceGoneError
 from skerry.scheduler.queue.backfill import BackfillScheduler
@@ -66,6 +74,8 @@ class JobTable:
     ) -> None:
         self.active: dict[int, Job] = {}  # oldest first
         self.arriving: set[int] = set()  # those of them that wait in no queue yet, and for nothing
+        self.looking_up = 0  # jobs that have entered, with dependencies still to be looked up
+        self.outcomes: dict[int, Outcome] = {}  # that jobs of either kind may depend on
         self.top = Instance(scheduler)
         self.nested: dict[int, NestedInstance] = {}  # by owner, each after the one that it is in
         self.dirty: dict[int, None] = {}  # the owners of the instances that may need a pass

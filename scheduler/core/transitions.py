@@ -12,40 +12,32 @@ ended, and every job of its instance.
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, groupby
 from math import inf
-from operator import attrgetter
 from os import WIFSIGNALED, WTERMSIG
 from typing import Literal
 
 from skerry.jobspec import duration, jobid, size
-from skerry.scheduler.core import leftovers
-from skerry.scheduler.core.agenda import Agenda, Steps
-from skerry.scheduler.core.instance import NestedInstance
+from skerry.scheduler.core.agenda import Agenda
+from skerry.scheduler.core.closings import Closings
 from skerry.scheduler.core.intake import Intake
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.core.outbox import Outbox
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.commands import (
-    Dismiss,
     ForgetFailures,
     NoteStart,
     RecordAllocation,
     RecordAttempt,
     RecordChange,
-    RecordFailure,
     Stop,
 )
 from skerry.scheduler.model.eventlog import Context, EventName, LogEntry, priority_context
-from skerry.scheduler.model.events import JobChanged, JobsSubmitted, PartEnded, open_parts
+from skerry.scheduler.model.events import JobChanged, PartEnded, open_parts
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     USUAL_EXIT_TIMEOUT,
-    Dependency,
     Job,
     JobState,
-    Memo,
-    Outcome,
     Result,
     ending_of,
     exit_code,
@@ -80,13 +72,9 @@ TRANSITIONS: Mapping[Step, Mapping[JobState, JobState]] = {
 }
 
 _MOST_REMEMBERED = 12  # changes of state, for an error's sake
-_SKEW_SECONDS = 1.0  # A job whose limit is its instance's end may be seen to reach it first.
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
-# In the agenda's units: a line of the event log, a job that is queued, a message to or from a node.
-_COST_OF_ENTRY, _COST_OF_ARRIVAL, COST_OF_PART = 5, 2, 8
-_ADDED_A_UNIT = 10  # jobs that are made active
-_LOOKED_UP_AT_ONCE = 100  # of one job's dependencies
-_parent = attrgetter("attributes.parent")
+# In the agenda's units: a line of the event log, and a message to or from a node.
+_COST_OF_ENTRY, COST_OF_PART = 5, 8
 
 
 class InvalidTransitionError(Exception):
@@ -119,32 +107,7 @@ class Transitions:
     def __init__(self, table: JobTable, outbox: Outbox) -> None:
         self._table, self._outbox = table, outbox
         self.agenda = Agenda()
-        self._outcomes: dict[int, Outcome] = {}  # that the arriving jobs may depend on
-        self._looking_up = 0  # jobs that have entered, with dependencies still to be looked up
-        self._endings: dict[int, Callable[[Job], None]] = {}  # by owner: what befalls its jobs
-
-    def propagate(self) -> None:
-        """Work off the whole agenda."""
-        self.agenda.work_on_all()
-
-    def current(self, id: int) -> Job | None:
-        """Return the job if it is active, once its arrival or its instance's end has reached it.
-
-        So an event about a job has the same effect, however far the agenda has got.
-        """
-        if self._endings or self._table.arriving:
-            self._catch_up(id)
-            self.agenda.finish_step()
-        return self._table.active.get(id)
-
-    def _catch_up(self, id: int) -> None:
-        table = self._table
-        if self._endings and (job := table.active.get(id)):
-            for each in reversed([job, *table.owners_above(job)]):
-                if end := self._endings.get(each.attributes.parent):
-                    end(each)
-        if id in table.arriving:
-            self._enter(table.active[id])
+        self.closings = Closings(table, outbox, self.agenda, self.abort)
 
     def _log(self, job: Job, at: float, name: EventName, context: Context | None = None) -> None:
         take_step(job, name, at)
@@ -154,109 +117,36 @@ class Transitions:
         self._outbox.record(job).append(entry)
         self.agenda.left -= _COST_OF_ENTRY
 
-    # Arriving and waiting
+    # Waiting
 
-    def admit(self, submitted: JobsSubmitted) -> None:
-        """Make the jobs active at once, and let them enter their queues by the agenda."""
-        table, by_instance = self._table, dict[int, list[Job]]()
-        self._outcomes.update(submitted.outcomes)
-        self.agenda.left -= len(submitted.jobs) // _ADDED_A_UNIT
-        for parent, alike in groupby(submitted.jobs, _parent):
-            if parent and (parent not in table.nested or table.nested[parent].is_closed):
-                for job in alike:
-                    self._turn_away(job)
-            else:
-                table.add(jobs := list(alike))
-                by_instance.setdefault(parent, []).extend(jobs)
-        for jobs in by_instance.values():
-            self._take_in(jobs, self._arrive)
-        self._forget_outcomes()
-
-    def _turn_away(self, job: Job) -> None:
+    def turn_away(self, job: Job) -> None:
         """End a job whose instance ended while the job was on its way in."""
         name = jobid.encode(job.attributes.parent)
         note = f"its instance, {name}, ended"
         self._raise(job, job.t_submit, Reason(code="cancel", message=note, instance=name))
         self._end(job, job.t_submit)
-        self._outcomes[job.id] = outcome_of(job)
+        self._table.outcomes[job.id] = outcome_of(job)
 
-    def _take_in(self, jobs: Sequence[Job], take: Callable[[Job], None]) -> None:
+    def take_in(self, jobs: Sequence[Job], take: Callable[[Job], None]) -> None:
         """Put on the agenda what may bring those jobs, of one instance, into its queue."""
         if len(jobs) == 1:
             self.agenda.then(partial(take, jobs[0]))
         elif jobs and (instance := self._table.instance(jobs[0].attributes.parent)):
             self.agenda.add(Intake(jobs, instance.intakes).steps(take))
 
-    def _arrive(self, job: Job) -> None:
-        self._catch_up(job.id)
-        if self._outcomes:
-            self._forget_outcomes()
-
-    def _enter(self, job: Job) -> None:
-        """Let an arriving job wait: in its queue, or for its dependencies."""
-        table = self._table
-        table.arriving.remove(job.id)
-        self.agenda.left -= _COST_OF_ARRIVAL
-        if not job.dependencies:
-            table.scheduler_of(job).enqueue(job)
-            return
-        table.successions.has_new_rivals = True
-        take_step(job, "dependency-add", job.t_submit)  # The store has these lines from the outset.
-        awaited = table.dependencies.open(job)
-        for dependency in awaited[:_LOOKED_UP_AT_ONCE]:
-            self._look_up(job, dependency)
-        if len(awaited) > _LOOKED_UP_AT_ONCE:
-            self._looking_up += 1
-            self.agenda.add(self._look_up_all(job, awaited[_LOOKED_UP_AT_ONCE:]))
-
-    def _look_up(self, job: Job, dependency: Dependency) -> None:
-        self.agenda.left -= 1
-        if job.state is DEPEND and (
-            verdict := self._table.dependencies.look_up(job, dependency, self._outcomes)
-        ):
-            self._decide(verdict, job.t_submit, job)
-
-    def _look_up_all(self, job: Job, dependencies: Iterable[Dependency]) -> Steps:
-        yield from map(partial(self._look_up, job), dependencies)
-        self._looking_up -= 1
-        self._forget_outcomes()
-
-    def _forget_outcomes(self) -> None:
-        if not (self._table.arriving or self._looking_up):
-            self._outcomes.clear()
-
-    def restore(self, stored: JobsSubmitted, memos: Mapping[int, Memo], now: float) -> None:
-        """Take back stored jobs, and put on the agenda what was still to be done about them."""
-        table = self._table
-        for _, alike in groupby(stored.jobs, _parent):
-            table.restore(list(alike), now)
-        for job in stored.jobs:
-            if memo := memos.get(job.id):
-                table.recall(job, memo)
-            if job.state is RUN and job.status is not None:  # Format 2 has no memos.
-                self.start_exit_timeout(job, now)
-        for job in stored.jobs:
-            if job.state is SCHED:
-                table.scheduler_of(job).enqueue(job)
-            for dependency in table.dependencies.open(job) if job.dependencies else ():
-                if verdict := table.dependencies.look_up(job, dependency, stored.outcomes):
-                    self.decide([verdict], now)
-        for instance in table.nested.values():
-            if instance.is_closed:
-                self._end_nested(instance, now)
-
     def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
         """Put on the agenda what has become of dependencies."""
         for verdict in verdicts:
-            decide = partial(self._decide, verdict, at)
+            decide = partial(self.decide_for, verdict, at)
             if verdict.failure:
                 self.agenda.add(map(decide, _emptying(verdict.jobs)))
             else:
-                self._take_in(verdict.jobs, decide)
+                self.take_in(verdict.jobs, decide)
 
-    def _decide(self, verdict: Verdict, at: float, job: Job) -> None:
+    def decide_for(self, verdict: Verdict, at: float, job: Job) -> None:
+        """Apply a verdict to one of its jobs at once."""
         dependencies = self._table.dependencies
-        self._catch_up(job.id)
+        self.closings.catch_up(job)
         if not dependencies.is_open(job, verdict.dependency):
             return
         if verdict.failure:
@@ -351,7 +241,7 @@ class Transitions:
         if event.status is not None:
             job.status = max(before or 0, event.status)
         if not job.open_ranks and job.attributes.nested:
-            self._end_owner(self._table.nested[job.id], event.at)
+            self._end_owner(job, event.at)
         elif not job.open_ranks:
             self._conclude(job, event.at)
         elif not before and job.status != before and job.state is RUN:
@@ -361,6 +251,15 @@ class Transitions:
                 self.abort(job, event.at, Reason(code="exit_on_error", message=note))
             else:
                 self.start_exit_timeout(job, event.at)
+
+    def _end_owner(self, job: Job, at: float) -> None:
+        """Conclude an owner whose last part has ended, once its instance is empty."""
+        instance = self._table.nested[job.id]
+        self.closings.end_last_part(instance, at)
+        if instance.jobs:
+            take_step(job, "close-instance", at)
+        else:
+            self._conclude(job, at)
 
     def start_exit_timeout(self, job: Job, since: float) -> None:
         """Limit the wait for a job's other parts, now that one has ended."""
@@ -442,7 +341,7 @@ class Transitions:
             self._outbox.add(Stop(part, halt))
             self.agenda.left -= COST_OF_PART
         if job.attributes.nested:
-            self._close(self._table.nested[job.id], at)
+            self.closings.close(self._table.nested[job.id], at)
 
     def _stop_partners(self, job: Job, at: float, cause: Reason) -> None:
         name, is_cancel = jobid.encode(job.id), cause["code"] == "cancel"
@@ -479,17 +378,17 @@ class Transitions:
             if job.attributes.nested and table.nested[job.id].failures:
                 self._outbox.add(ForgetFailures(job.id))
             table.release(job, at)
-            self._endings.pop(job.id, None)  # Its next attempt has another instance.
+            self.closings.forget(job.id)  # Its next attempt has another instance.
             self._outbox.users.add(job.attributes.user)
             if comes_back:
                 self._requeue(job, job.allocation, at)
                 return
         self._end(job, at)
         table.remove(job)
-        if table.arriving or self._looking_up:
-            self._outcomes[job.id] = outcome_of(job)
+        if table.arriving or table.looking_up:
+            table.outcomes[job.id] = outcome_of(job)
         if job.reason:
-            self._note_failure(job)
+            self.closings.note_failure(job)
         if verdicts := table.dependencies.job_ends(job):
             self.decide(verdicts, at)
         if parent:
@@ -497,7 +396,7 @@ class Transitions:
             if not instance.jobs and not instance.owner.open_ranks:
                 self.agenda.then(partial(self._conclude, instance.owner, at))
             else:
-                self.end_wait_if_idle(instance, at)
+                self.closings.end_wait_if_idle(instance, at)
 
     def _end(self, job: Job, at: float) -> None:
         self._end_attempt(job, at)
@@ -551,105 +450,6 @@ class Transitions:
         job.started, job.deadline = False, inf
         job.allocation = job.open_ranks = job.record = job.t_run = job.status = job.result = None
         table.scheduler_of(job).enqueue(job)
-
-    # The owners of nested instances
-
-    def end_script(self, instance: NestedInstance, at: float, status: int) -> None:
-        """Wait for the jobs that a script has left, or cancel them."""
-        if instance.owner.state is not RUN:
-            return
-        if status == 0 and instance.owner.attributes.waits and not instance.is_closed:
-            instance.awaits_jobs = True  # This is told again after a restart, so it is not stored.
-            self.end_wait_if_idle(instance, at)
-        else:
-            self._dismiss(instance, at)
-
-    def end_wait_if_idle(self, instance: NestedInstance, at: float) -> None:
-        if instance.awaits_jobs and not instance.jobs and not instance.is_closed:
-            self.judge(instance, at)
-            if instance.owner.state is RUN:
-                self._dismiss(instance, at)
-
-    def judge(self, instance: NestedInstance, at: float) -> None:
-        """Fail the owner unless all that its script left behind has completed."""
-        owner, failures = instance.owner, leftovers.counted(instance.failures.values())
-        is_late = owner.expiration is not None and at > owner.expiration - _SKEW_SECONDS
-        if instance.jobs or (is_late and any(f.result is not Result.FAILED for f in failures)):
-            note = "reached its time limit while it waited for the jobs that its script left"
-            self._stop(owner, at, Reason(code="timeout", message=note))
-        elif failures:
-            owner.status = max(each.exit_code for each in failures) << 8
-            note = f"its script exited with 0, but {leftovers.describe_failures(failures)}"
-            first, count = jobid.encode(failures[0].job), len(failures)
-            self._stop(owner, at, Reason(code="jobs_failed", message=note, job=first, failed=count))
-
-    def _end_owner(self, instance: NestedInstance, at: float) -> None:
-        """Conclude an owner whose last part has ended, once its instance is empty."""
-        owner = instance.owner
-        if not instance.is_closed:  # Its time is up, or its shepherd is of an older release.
-            if owner.attributes.waits and owner.status == 0:
-                self.judge(instance, at)
-            else:
-                self._dismiss(instance, at)
-        if instance.jobs:
-            take_step(owner, "close-instance", at)
-        else:
-            self._conclude(owner, at)
-
-    def _dismiss(self, instance: NestedInstance, at: float) -> None:
-        """Cancel what a script has left, and let its part end."""
-        words = ""
-        if unfinished := [job for job in instance.jobs.values() if job.state is not CLEANUP]:
-            words = leftovers.describe_canceled(unfinished)
-            instance.owner.add_notes(words)
-        self._outbox.record(instance.owner)
-        self._close(instance, at)
-        for part in open_parts(instance.owner):
-            self._outbox.add(Dismiss(part, words))
-
-    def _close(self, instance: NestedInstance, at: float) -> None:
-        if instance.is_closed:
-            return
-        instance.is_closed = True
-        self._end_nested(instance, at)
-
-    def _end_nested(self, instance: NestedInstance, at: float) -> None:
-        name = jobid.encode(instance.owner.id)
-        is_timeout = _failure_code(instance.owner) == "timeout"
-        note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
-
-        def end(job: Job) -> None:
-            code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"
-            self.abort(job, at, Reason(code=code, message=note, instance=name))
-
-        self.end_all(instance.owner.id, list(instance.jobs), end)
-
-    def end_all(self, owner: int, waiting: Iterable[int], end: Callable[[Job], None]) -> None:
-        """Have `end` called, at least once, for the running jobs of an instance and then for those.
-
-        Until that is done, `current` calls it for any job of the instance.
-        """
-
-        def steps(running: Iterable[int]) -> Steps:
-            for id in chain(running, waiting):
-                if (job := self._table.active.get(id)) and job.attributes.parent == owner:
-                    end(job)
-                yield
-            if self._endings.get(owner) is end:
-                del self._endings[owner]
-
-        self._endings[owner] = end
-        self.agenda.add(steps(sorted(self._table.require_instance(owner).scheduler.resources.held)))
-
-    def _note_failure(self, job: Job) -> None:
-        instance = self._table.instance_of(job)
-        if instance.failures is None or instance.is_closed:
-            return
-        if failure := leftovers.failure_of(job):
-            instance.failures[job.id] = failure
-            # The top has a script only under `skerry start`, and ends with it.
-            if parent := job.attributes.parent:
-                self._outbox.add(RecordFailure(parent, failure))
 
     def _is_shut_in(self, job: Job) -> bool:
         """Return whether the job is in a nested instance that is ending."""
