@@ -1,5 +1,6 @@
 """What becomes of the jobs that a batch script leaves behind, and of the script's own job."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from skerry.jobspec import build
 from tests.daemon import GPU_NODE, Daemon, eventually
-from tests.scheduler.fleet.rig import REHEARSE, fleet_in
+from tests.scheduler.fleet.rig import REHEARSE, fleet_in, is_alive
 from tests.shapes import SLEEP, shell
 from tests.system.nested.rig import batch, inside, running
 
@@ -262,6 +263,13 @@ def test_on_an_agent_the_wait_ends_with_the_jobs_or_with_the_node(tmp_path):
 
         agent.process.send_signal(signal.SIGSTOP)
         assert daemon.wait(doomed)["reason"]["code"] == "node_lost"
+
+        # The node keeps the script's files for the instance's jobs, until it hears of their end.
+        shepherd = json.loads((agent.state / "shepherd" / "address").read_text())["pid"]
+        agent.process.send_signal(signal.SIGCONT)
+        agent.until("up")
+        agent.stop()
+        eventually(lambda: not is_alive(shepherd))
 
 
 def test_a_script_that_no_daemon_knows_of_waits_for_nobody(serve, tmp_path):
