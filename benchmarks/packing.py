@@ -58,7 +58,8 @@ class Served:
 class Matched:
     """The daemon's matcher in this process, which gives the same figures much sooner."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, weighs_mix: bool = True) -> None:
+        self._weighs_mix = weighs_mix
         cluster = config.apply(None, tomllib.loads(alibaba.config()), Path())
         self._matcher, self._state = Matcher(cluster), State(cluster)
         self._request = cache(lambda task: parse(task.job()).request)
@@ -66,7 +67,8 @@ class Matched:
 
     def start(self, number: int, task: Task) -> bool:
         state = self._state
-        if allocation := self._matcher.match(self._request(task), state, mix=state.mix):
+        mix = state.mix if self._weighs_mix else None
+        if allocation := self._matcher.match(self._request(task), state, mix=mix):
             state.take(allocation)
             self._running[number] = allocation
         return allocation is not None
@@ -119,6 +121,7 @@ WAYS: dict[str, Callable[[Stream, str], float | None]] = {
     "daemon": _one_by_one,
     "bulk": _in_bulk,
     "matcher": lambda stream, _: allocated(stream, Matched()),
+    "order": lambda stream, _: allocated(stream, Matched(weighs_mix=False)),
     "fgd": lambda stream, _: allocated(stream, Replay(fgd(stream.tasks))),
     "best-fit": lambda stream, _: allocated(stream, Replay(best_fit(stream.tasks))),
 }

@@ -1,10 +1,12 @@
 """The streams of tasks on which packing is measured, all derived from Alibaba's trace.
 
-The first six follow the proportions of Weng and others' variants, but are not their files.
+Those named `gpushare`, `multigpu`, `gpuspec` and `cpu` vary the proportions that Weng and others
+vary, but are not their files.
 """
 
 import random
 from collections.abc import Callable, Sequence
+from math import ceil
 from typing import NamedTuple
 
 from benchmarks import alibaba
@@ -40,16 +42,24 @@ def _only_shares(tasks: list[Task], rng: random.Random) -> list[Task]:
     return [rng.choice(shares) if task.gpus else task for task in tasks]
 
 
-def _with_models(tasks: list[Task], rng: random.Random) -> list[Task]:
-    """Tie a third of the GPU tasks to the model of some node that could run them."""
+def _with_models(part: float) -> _Mix:
+    """Tie that part of the GPU tasks to the model of some node that could run them."""
 
-    def tied(task: Task) -> Task:
+    def tied(task: Task, rng: random.Random) -> Task:
         while True:
             _, cores, mebibytes, gpus, model = rng.choice(alibaba.machines())
             if cores >= task.cores and mebibytes >= task.mebibytes and gpus >= task.gpus:
                 return task._replace(model=model)
 
-    return [tied(task) if task.gpus and rng.random() < 1 / 3 else task for task in tasks]
+    return lambda tasks, rng: [
+        tied(task, rng) if task.gpus and rng.random() < part else task for task in tasks
+    ]
+
+
+def _with_cores(times: float) -> _Mix:
+    return lambda tasks, _: [
+        task._replace(cores=min(ceil(task.cores * times), 96)) for task in tasks
+    ]
 
 
 def _memory_bound(tasks: list[Task], rng: random.Random) -> list[Task]:
@@ -72,9 +82,16 @@ def _as_is(tasks: list[Task], _: random.Random) -> list[Task]:
     return tasks
 
 
-_MANY_SHARES = _with_part(_is_share, 0.6, lambda task: task.gpu_total)
-_MANY_WIDE = _with_part(lambda task: task.gpus > 1, 0.5, lambda task: task.gpu_total)
-_MANY_CPU = _with_part(lambda task: not task.gpus, 0.25, lambda task: 1)
+def _with_shares(part: float) -> _Mix:
+    return _with_part(_is_share, part, lambda task: task.gpu_total)
+
+
+def _with_wide(part: float) -> _Mix:
+    return _with_part(lambda task: task.gpus > 1, part, lambda task: task.gpu_total)
+
+
+def _with_no_gpu(part: float) -> _Mix:
+    return _with_part(lambda task: not task.gpus, part, lambda task: 1)
 
 
 def _filling(*phases: _Mix) -> Callable[[int], Stream]:
@@ -101,18 +118,32 @@ def _arrivals(phases: Sequence[_Mix], seed: int, load: float) -> list[Task]:
     return [task for mix in mixes for task in alibaba.arrivals(mix, seed, load / len(phases))]
 
 
+_MIXES = {
+    "gpushare40": _with_shares(0.4),
+    "gpushare60": _with_shares(0.6),
+    "gpushare80": _with_shares(0.8),
+    "gpushare100": _only_shares,
+    "multigpu20": _with_wide(0.2),
+    "multigpu35": _with_wide(0.35),
+    "multigpu50": _with_wide(0.5),
+    "multigpu60": _with_wide(0.6),
+    "multigpu75": _with_wide(0.75),
+    "gpuspec10": _with_models(0.1),
+    "gpuspec33": _with_models(1 / 3),
+    "gpuspec75": _with_models(0.75),
+    "cpu250": _with_no_gpu(0.25),
+    "cpu400": _with_no_gpu(0.4),
+    "cores50": _with_cores(0.5),
+    "cores130": _with_cores(1.3),
+    "memory": _memory_bound,
+    "different": _all_different,
+}
 STREAMS = {
     "default": _filling(_as_is),
-    "gpushare60": _filling(_MANY_SHARES),
-    "gpushare100": _filling(_only_shares),
-    "multigpu50": _filling(_MANY_WIDE),
-    "gpuspec33": _filling(_with_models),
-    "cpu250": _filling(_MANY_CPU),
-    "memory": _filling(_memory_bound),
-    "different": _filling(_all_different),
-    "drift": _filling(_only_shares, _MANY_CPU, _MANY_WIDE),
+    **{name: _filling(mix) for name, mix in _MIXES.items()},
+    "drift": _filling(_only_shares, _MIXES["cpu250"], _MIXES["multigpu50"]),
     "churn75": _churning(_as_is, 0.75),
     "churn110": _churning(_as_is, 1.1),
-    "multigpu-churn75": _churning(_MANY_WIDE, 0.75),
-    "multigpu-churn110": _churning(_MANY_WIDE, 1.1),
+    "multigpu50-churn75": _churning(_MIXES["multigpu50"], 0.75),
+    **{f"{name}-churn110": _churning(mix, 1.1) for name, mix in _MIXES.items()},
 }

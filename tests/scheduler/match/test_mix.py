@@ -213,7 +213,7 @@ def trace(monkeypatch):
     [
         ("default", 95.0),
         pytest.param("memory", 93.0, marks=pytest.mark.slow),
-        pytest.param("multigpu-churn110", 93.5, marks=pytest.mark.slow),
+        pytest.param("multigpu50-churn110", 93.5, marks=pytest.mark.slow),
     ],
 )
 def test_on_alibabas_trace_this_percentage_of_the_gpus_is_allocated(trace, mix, least):
