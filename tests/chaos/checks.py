@@ -190,14 +190,11 @@ def _was_silent(attempt, case, evidence):
 
 
 def few_in_doubt(case, evidence):
-    """Of the jobs that were sent ahead and never began, a blow costs no more than one a grant.
-
-    That fails only if the journal is deleted.
-    """
+    """Of the jobs that were sent ahead and never began, a blow costs no more than one a grant."""
     lost, sent_ahead = Counter(), set(evidence.sent_ahead)
     for (id, number), attempt in case.attempts.items():
         if id in sent_ahead and number == 1 and attempt.code in _LOSSES and not attempt.begun:
-            lost[*attempt.places, attempt.until] += not case.excuses("record", attempt)
+            lost[*attempt.places, attempt.until] += 1
     for (node, until), count in lost.items():
         if count > SWEEP_WIDTH:
             yield f"{count} jobs that never began on {node} were lost at once, by {until:.2f}"

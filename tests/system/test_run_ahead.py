@@ -1,14 +1,17 @@
 """Thousands of short jobs on a real daemon, which each append their id to one file."""
 
 import os
+import shutil
 import signal
 from collections import Counter
+from contextlib import suppress
 from itertools import pairwise
 from random import Random
 
 import pytest
 
 from tests.daemon import eventually
+from tests.scheduler.fleet.rig import is_alive
 from tests.shapes import shell
 
 pytestmark = pytest.mark.slow
@@ -31,10 +34,10 @@ def all_jobs(daemon):
 
 
 class Race:
-    def __init__(self, daemon, random):
+    def __init__(self, daemon, random, count=JOBS):
         self.daemon, self.random, self.trace = daemon, random, daemon.directory / "ran"
         self.trace.touch()
-        self.jobs = submit(daemon, "echo $SKERRY_JOB_ID >>ran", JOBS)
+        self.jobs = submit(daemon, "echo $SKERRY_JOB_ID >>ran", count)
         self.canceled, self.held, self.hits, self.kills = set(), set(), 0, 0
 
     def ran(self):
@@ -44,7 +47,7 @@ class Race:
         """Return a job that is about to run, and best one that has been sent ahead."""
         ran = self.ran()
         place = self.jobs.index(ran[-1]) if ran else 0
-        job = self.jobs[min(place + self.random.randrange(2, 16), JOBS - 1)]
+        job = self.jobs[min(place + self.random.randrange(2, 16), len(self.jobs) - 1)]
         self.hits += (self.daemon.job(job)["reason"] or {}).get("code") == "sent_ahead"
         return job
 
@@ -98,6 +101,24 @@ def test_cancels_holds_and_kills_race_with_short_jobs(serve):
         if job["t_run"]
     )
     assert all(a[2] <= b[1] for a, b in pairwise(spans) if a[0] == b[0])
+
+
+def test_successors_outlast_the_loss_of_the_daemon_the_shepherds_and_their_directories(serve):
+    daemon = serve()
+    race, cores = Race(daemon, Random(1), 600), daemon.resources()["totals"]["cores"]["total"]
+    eventually(lambda: len(race.ran()) > 100 and race.target() and race.hits, 60)
+    daemon.stop(kill=True)
+    for directory in daemon.state.glob("shepherd*"):
+        if pid := daemon.shepherd(directory.name):
+            with suppress(ProcessLookupError):  # It leaves when it has no job.
+                os.kill(pid, signal.SIGKILL)
+            eventually(lambda pid=pid: not is_alive(pid))
+        shutil.rmtree(directory)
+
+    daemon.start()
+
+    eventually(lambda: not daemon.jobs(state="active"), 60)
+    assert len(race.jobs) - cores <= len(set(race.ran())) == len(race.ran())
 
 
 def test_a_successor_that_calls_the_daemon_at_once_finds_itself_running(serve):

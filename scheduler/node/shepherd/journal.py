@@ -4,6 +4,9 @@ The first line holds a `_Header`, and the others records, encoded as messages ar
 the shepherd's death, but most are not synced, so after a reboot the journal is not trusted to be
 complete. Successors are the exception: the daemon does not know which of them have begun, so the
 record of each is on disk before it does.
+
+The file has a second name, the *trace*, which lies beside the shepherd's directory. So whoever
+cleans that away does not take with it the knowledge of which successors have begun.
 """
 
 import contextlib
@@ -151,10 +154,12 @@ class Journal:
     def doubt_if_deleted(self) -> None:
         """Doubt unknown parts if the file was deleted with no daemon, when idle shepherds exit.
 
-        Whoever deleted it may have taken all trace of those. If not, `was_used` finds them.
+        Whoever deleted its trace may have taken theirs too. If not, `was_used` finds them.
         """
         if not self.is_attended and self._fd >= 0 and not is_at(self._fd, self.path):
-            self.doubt, self._has_all_successors = self.doubt or NO_RECORD, False
+            has_trace = is_at(self._fd, _trace_of(self.path.parent))
+            self._has_all_successors = has_trace and not self.lacks_successors
+            self.doubt = self.doubt or NO_RECORD
 
     def compact(self) -> None:
         boot = linux.boot_id()
@@ -167,8 +172,10 @@ class Journal:
         try:
             write_all(fd, text)
             os.fsync(fd)
+            self._leave_trace(fresh)
             fresh.replace(self.path)
         except OSError:
+            os.ftruncate(fd, 0)  # It may be the trace by now, and will get no more records.
             os.close(fd)
             raise
         if self._fd >= 0:
@@ -178,6 +185,16 @@ class Journal:
         self.unwritten.clear()
         with contextlib.suppress(OSError):  # No successor begins until it has been done.
             self._sync_path()
+
+    def _leave_trace(self, fresh: Path) -> None:
+        """Make the trace a name of that file, or else empty: an old journal would lack records."""
+        link = self.path.with_suffix(".link")
+        link.unlink(missing_ok=True)
+        try:
+            link.hardlink_to(fresh)
+        except OSError:  # The file system has no hard links.
+            link.touch(0o600)
+        link.replace(_trace_of(self.path.parent))
 
     def _sync_path(self) -> None:
         for directory in self.path.parents[:2]:
@@ -198,10 +215,15 @@ class Journal:
 
     def _load(self) -> None:
         try:
-            header, *lines = self.path.read_bytes().split(b"\n")
+            text = self.path.read_bytes()
         except FileNotFoundError:
-            self.doubt = NO_RECORD
-            return
+            text, self._flaw = b"", NO_RECORD
+            with contextlib.suppress(FileNotFoundError):
+                text = _trace_of(self.path.parent).read_bytes()
+            if not text:
+                self.doubt = NO_RECORD
+                return
+        header, *lines = text.split(b"\n")
         is_whole = True
         for line in [header, *filter(None, lines)]:
             try:

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,8 @@ import pytest
 from skerry.scheduler.model.events import PartBegan, PartEnded, PartReturned, PartStarted
 from skerry.scheduler.node.launch.layout import split
 from skerry.scheduler.node.shepherd.cleanup import TempDirectories
-from skerry.scheduler.node.shepherd.journal import Begun, Journal
-from tests.scheduler.node.rig import is_alive, job, keys
+from skerry.scheduler.node.shepherd.journal import Begun, Journal, lay_out
+from tests.scheduler.node.rig import job, keys
 
 pytestmark = pytest.mark.slow
 
@@ -144,12 +146,42 @@ def test_after_a_reboot_only_the_successors_on_record_are_lost(node, damage, is_
     assert is_returned(node, waiting) == is_certain and not node.output(waiting)
 
 
-def test_a_successor_is_in_doubt_once_the_journal_has_been_deleted(node):
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("cleaned", ["shepherd/journal", "shepherd*", "*shepherd*"])
+def test_a_successor_is_in_doubt_only_if_the_journal_has_lost_both_names(node, cleaned, is_killed):
+    _, begun = until_one_begins(node, "exec sleep 100")
     node.close()
-    node.until(lambda: not is_alive(node.shepherd))
-    (node.state / "shepherd" / "journal").unlink()
-    node.open(successors=[key(launch := job("echo ran"))])
-    assert node.wait(launch).failure.type == "lost"
+    if is_killed:
+        node.kill_shepherd()
+    subprocess.run(["rm", "-r", *node.state.glob(cleaned)], check=True)
+
+    node.open(successors=[key(begun), key(waiting := job("echo ran"))])
+
+    assert is_returned(node, waiting) == (cleaned != "*shepherd*") and not node.output(waiting)
+    node.runner.stop(key(begun))
+    assert bool(node.wait(begun).failure) == is_killed
+
+
+@pytest.mark.parametrize("failing", [None, "hardlink_to", "replace"])
+def test_the_trace_never_passes_for_a_journal_that_has_more(tmp_path, monkeypatch, failing):
+    def fail_for_the_new_file(*paths):
+        if any(path.suffix == ".new" for path in paths):
+            raise PermissionError
+        return works(*paths)
+
+    lay_out(directory := tmp_path / "shepherd")
+    journal = Journal(directory)
+    if failing:
+        works = getattr(Path, failing)
+        monkeypatch.setattr(Path, failing, fail_for_the_new_file)
+    with suppress(PermissionError):
+        journal.compact()
+    journal.begin_durably(record := Begun((1, 1, 0), 1, "", None))
+    journal.path.unlink()
+
+    found = Journal(directory)
+
+    assert (record.key in found.records, found.lacks_successors) == (not failing, bool(failing))
 
 
 def test_the_record_of_a_successor_is_synced_over_what_was_written_ahead(tmp_path, monkeypatch):
