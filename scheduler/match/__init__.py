@@ -12,9 +12,10 @@ placing a `NodeRequest` on its free resources, which depends on nothing else and
     shortfall, placement, selection    on one node: whether there is enough, and which to take
     policy, chunk, composite, search   across nodes: their order, and the two solvers
     mix                                the GPU jobs that run, and what a node is worth to them
-    calendar, plan, open_ended         the same over time, for backfill: the way in, and its plan
+    calendar                           the same over time, for backfill: the way in
     running, node_timeline             what will be free on each node
-    planner, openings, readiness       when and where a waiting job can start
-    unreserved                         what that leaves to others now
+    reserver, openings, readiness      when and where a waiting job can start
+    open_ended                         the same, behind jobs that have no time limit
+    reservation_table, unreserved      the reservations so far, and what they leave to others now
     resources, record                  holders and outages; an allocation's stored form
 """

@@ -6,14 +6,15 @@
     calendar.clear()                       to start a pass; then, for each job in order:
     calendar.match(request, now, duration) or calendar.reserve(job, request, now, duration)
 
-A duration of 0 or `math.inf` is no limit. The reservations form a *plan*, which is disposable:
-`clear`, `remove`, `set_end` and any change in what is out of service drop it. Until then it holds,
-so jobs that arrive later can be matched against it. A reservation that waits for a job without a
-limit has no start, and is a *claim*.
+A duration of 0 or `math.inf` is no limit. The `ReservationTable` is disposable: `clear`, `remove`,
+`set_end` and any change in what is out of service drop it. Until then it holds, so jobs that arrive
+later can be matched against it. A reservation that waits for a job without a limit has no start,
+and is a *claim*.
 
-Every exit drops the plan, so three things outlast it, and are mended only on the nodes that change:
-each node's timeline (`Running`), when the nodes are ready for the first wide job (`Readiness`), and
-what the plan leaves to jobs that start now (`Unreserved`). No answer depends on how fresh they are.
+Every exit drops the table, so three things outlast it, and are mended only on the nodes that
+change: each node's timeline (`Running`), when the nodes are ready for the first wide job
+(`Readiness`), and what is left to jobs that start now (`Unreserved`). No answer depends on how
+fresh they are.
 
 Work that grows with the cluster is counted as `effort`, and given a budget it is done in steps.
 """
@@ -34,8 +35,8 @@ from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.node_timeline import NOW, NodeTimeline
 from skerry.scheduler.match.open_ended import OpenEnded
-from skerry.scheduler.match.plan import Plan, Reservation
-from skerry.scheduler.match.planner import Planner, Search, single_of
+from skerry.scheduler.match.reservation_table import Reservation, ReservationTable
+from skerry.scheduler.match.reserver import Reserver, Search, single_of
 from skerry.scheduler.match.running import BATCH, Running
 from skerry.scheduler.match.search import tally
 from skerry.scheduler.match.state import ReadOnlyState, State
@@ -49,14 +50,14 @@ _Key = TypeVar("_Key")
 
 
 class _Caches:
-    """What outlasts a plan. A copy of the calendar over the same state shares it."""
+    """What outlasts a table. A copy of the calendar over the same state shares it."""
 
-    def __init__(self, planner: Planner) -> None:
-        self.planner = planner
+    def __init__(self, reserver: Reserver) -> None:
+        self.reserver = reserver
         self.views: dict[int, Unreserved] = {}  # by how many reservations are met
 
     def outdate(self, ranks: list[int]) -> None:
-        self.planner.outdate(ranks)
+        self.reserver.outdate(ranks)
         if self.views:
             nodes = to_mask(ranks)
             for view in self.views.values():
@@ -68,10 +69,10 @@ class Calendar:
 
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._state = matcher, state
-        self._caches = _Caches(Planner(matcher, state))
+        self._caches = _Caches(Reserver(matcher, state))
         self._running = Running(state, self._caches.outdate)
         self._open_ended = OpenEnded(matcher, state)
-        self._plan: Plan | None = None
+        self._table: ReservationTable | None = None
         self._search: tuple[int, Search] | None = None  # the job for which one has paused
         self._paused_end: float | None = None  # of the job for which `match` has paused
 
@@ -82,13 +83,13 @@ class Calendar:
 
     @property
     def upkeep(self) -> float:
-        """The part of `effort` that outlasts the plan."""
+        """The part of `effort` that outlasts the table."""
         return self._running.upkeep + self._open_ended.upkeep
 
     @property
     def is_settled(self) -> bool:
         """Whether the reservations are still those that would be made now. A start may end that."""
-        return not self._plan or self._plan.is_settled
+        return not self._table or self._table.is_settled
 
     @property
     def has_paused(self) -> bool:
@@ -101,8 +102,8 @@ class Calendar:
         self._search = None
         if end == inf:
             self._open_ended.add(job, allocation)
-        if plan := self._valid_plan():
-            plan.note_start(allocation, end)
+        if table := self._valid_table():
+            table.note_start(allocation, end)
 
     def remove(self, job: int) -> None:
         end, allocation = self._running.remove(job)
@@ -126,16 +127,16 @@ class Calendar:
         """
         twin = copy(self)
         if state is not self._state:
-            twin._state, twin._caches = state, _Caches(self._caches.planner.copy(state))
+            twin._state, twin._caches = state, _Caches(self._caches.reserver.copy(state))
             twin._running = self._running.copy(state, twin._caches.outdate)
         twin._open_ended = self._open_ended.copy(state)
-        twin._plan = self._plan and self._plan.copy(twin._running)
+        twin._table = self._table and self._table.copy(twin._running)
         twin._search = twin._paused_end = None
         return twin
 
     def clear(self) -> None:
-        if self._plan:
-            self._plan = self._search = self._paused_end = None
+        if self._table:
+            self._table = self._search = self._paused_end = None
             self._open_ended.clear()
 
     def match(
@@ -152,16 +153,16 @@ class Calendar:
         """
         mix = self._state.mix
         allocation = self._matcher.match(request, self._state, among, mix)
-        if allocation is None or not (plan := self._valid_plan()) or not plan.starts:
+        if allocation is None or not (table := self._valid_table()) or not table.starts:
             return allocation
         end = now + (duration or inf)
-        if end != inf and end <= plan.starts[0]:
+        if end != inf and end <= table.starts[0]:
             return allocation
-        view = self._view_until(plan, end, budget)
+        view = self._view_until(table, end, budget)
         try:
-            allocation = self._match_in(view, plan, request, allocation, among)
+            allocation = self._match_in(view, table, request, allocation, among)
             if allocation is None and budget != inf:
-                view.refresh(plan, view.stale)
+                view.refresh(table, view.stale)
         except Paused:
             self._paused_end = end
             raise
@@ -174,22 +175,22 @@ class Calendar:
 
         None if none holds.
         """
-        if not (plan := self._valid_plan()) or not plan.starts:
+        if not (table := self._valid_table()) or not table.starts:
             return None
-        view = self._view_until(plan, end)
-        view.refresh(plan, view.stale & among)
+        view = self._view_until(table, end)
+        view.refresh(table, view.stale & among)
         return view.state
 
     def narrowing(
         self, reservations: Mapping[_Key, Reservation], end: float, among: int
     ) -> Iterator[tuple[_Key, ReadOnlyState]]:
         """Yield what stays free on some nodes until the end, as each reservation is added."""
-        plan, live = self._valid_plan(), self._state
-        if plan is None:
+        table, live = self._valid_table(), self._state
+        if table is None:
             return
         state, pool = live.copy(), 1 << live.cluster_index.pool_rank
         roomy = live.index.nodes_in(live.index.grid.with_room) | pool  # No job fits on the others.
-        turns = {each: turn for turn, each in enumerate(plan.reservations)}
+        turns = {each: turn for turn, each in enumerate(table.reservations)}
         others = {each: nodes for each in turns if (nodes := each.nodes & roomy & among)}
         so_far: dict[NodeTimeline, NodeTimeline] = {}  # each node, with only those added
         for key, reservation in reservations.items():
@@ -204,7 +205,7 @@ class Calendar:
                     state.index.put(rank, shown.index.free[rank])
             left: dict[NodeTimeline, FreeResources] = {}
             for rank in ascending(nodes):
-                if (node := plan.node(rank)) not in left:
+                if (node := table.node(rank)) not in left:
                     before = so_far.get(node) or self._running.timelines[rank]
                     so_far[node] = before.booked(node.booking_of(turns[reservation]))
                     left[node] = so_far[node].left_until(end)
@@ -213,8 +214,8 @@ class Calendar:
 
     def grants_of(self, reservation: Reservation) -> Iterator[Grant]:
         """Yield its exact ids, which are dear to work out. It may trade them for others as good."""
-        assert self._plan, "the reservation has been dropped"
-        return self._plan.grants_of(reservation)
+        assert self._table, "the reservation has been dropped"
+        return self._table.grants_of(reservation)
 
     def allocation_of(self, reservation: Reservation) -> Allocation:
         return reservation.exactly or Allocation(tuple(self.grants_of(reservation)))
@@ -222,20 +223,20 @@ class Calendar:
     def effort_for_first(self, request: Request) -> float:
         """Return about what effort the request would take as the first to be reserved."""
         changed, effort = self._running.behind
-        compiled, planner = self._matcher.compile(request), self._caches.planner
+        compiled, reserver = self._matcher.compile(request), self._caches.reserver
         if not isinstance(compiled, CompiledRequest):
             return 0
-        if not planner.is_wide(compiled):
+        if not reserver.is_wide(compiled):
             effort += self._open_ended.behind
-        return effort + planner.effort_for_first(compiled, changed)
+        return effort + reserver.effort_for_first(compiled, changed)
 
     def resume(self, budget: float) -> None:
         """Go on where `match` has paused."""
         end, self._paused_end = self._paused_end, None
-        if end is not None and (plan := self._valid_plan()):
-            view = self._view_until(plan, end, budget)
+        if end is not None and (table := self._valid_table()):
+            view = self._view_until(table, end, budget)
             try:
-                view.refresh(plan, view.stale)
+                view.refresh(table, view.stale)
             except Paused:
                 self._paused_end = end
 
@@ -256,23 +257,23 @@ class Calendar:
 
         A request that does not fit what is in service gets a reservation of nothing.
         """
-        plan, limit = self._current_plan(), self.effort + tally.choices + budget
+        table, limit = self._current_table(), self.effort + tally.choices + budget
         if self._search is None or self._search[0] != job:
-            self._search = job, self._searching(plan, job, request, now, duration or inf)
+            self._search = job, self._searching(table, job, request, now, duration or inf)
         try:
             while self.effort + tally.choices < limit:
                 next(self._search[1])
         except StopIteration as end:
             self._search = None
             reservation: Reservation = end.value or _NOTHING
-            plan.add(reservation)
+            table.add(reservation)
             return reservation
         return None
 
     def _match_in(
         self,
         view: Unreserved,
-        plan: Plan,
+        table: ReservationTable,
         request: Request,
         unhindered: Allocation,
         among: int | None,
@@ -283,17 +284,17 @@ class Calendar:
         nodes = compiled.allowed & (-1 if among is None else among)
         single = single_of(compiled)
         if single is None or single.count.min != single.count.max:
-            view.refresh(plan, nodes | 1 << self._state.cluster_index.pool_rank)
+            view.refresh(table, nodes | 1 << self._state.cluster_index.pool_rank)
             return self._matcher.match(request, view.state, among, mix)
-        portion = self._caches.planner.portion_of(single.chunk)
+        portion = self._caches.reserver.portion_of(single.chunk)
         most = compiled.fewest_nodes + _CHOICE_OF_NODES
         # The nodes that the mix prefers may be far from the first in line.
         best = to_mask(grant.rank for grant in unhindered.grants)
-        if mix.counts and best & plan.nodes:
-            other = self._matcher.match(request, self._state, nodes & ~plan.nodes, mix)
+        if mix.counts and best & table.nodes:
+            other = self._matcher.match(request, self._state, nodes & ~table.nodes, mix)
             best |= to_mask(grant.rank for grant in other.grants) if other else 0
-        view.refresh(plan, best)
-        while first := view.first_passing(plan, portion, nodes & portion.hosts, most):
+        view.refresh(table, best)
+        while first := view.first_passing(table, portion, nodes & portion.hosts, most):
             allocation = self._matcher.match(request, view.state, first | best, mix)
             if allocation or first.bit_count() < most:
                 return allocation
@@ -301,53 +302,53 @@ class Calendar:
         return None
 
     def _searching(
-        self, plan: Plan, job: int, request: Request, now: float, duration: float
+        self, table: ReservationTable, job: int, request: Request, now: float, duration: float
     ) -> Search:
-        compiled, planner = self._matcher.compile(request), self._caches.planner
+        compiled, reserver = self._matcher.compile(request), self._caches.reserver
         yield from self._running.catch_up()
         if not isinstance(compiled, CompiledRequest):
             return None
         single, open_ended = single_of(compiled), self._open_ended
-        if single and (found := (yield from planner.by_units(plan, compiled, now, duration))):
+        if single and (found := (yield from reserver.by_units(table, compiled, now, duration))):
             return found
         yield from open_ended.catch_up()
         if not open_ended.in_service(request, compiled):
             return None
         yield
-        for allocation in plan.take_endless():
+        for allocation in table.take_endless():
             open_ended.promise(allocation)
             yield
         may_have_a_start = not single and open_ended.may_have_a_start(request, duration)
         if may_have_a_start and (
-            found := (yield from planner.by_matching(plan, request, compiled, now, duration))
+            found := (yield from reserver.by_matching(table, request, compiled, now, duration))
         ):
             return found
         claim = yield from open_ended.claim(job, request, compiled)
         return Reservation.of_allocation(claim, inf, now, inf, self._state.cluster_index)
 
-    def _view_until(self, plan: Plan, end: float, budget: float = inf) -> Unreserved:
-        """Return the view for a job that would end then. The plan must have a reservation."""
+    def _view_until(self, table: ReservationTable, end: float, budget: float = inf) -> Unreserved:
+        """Return the view for a job that would end then. The table must have a reservation."""
         met, views = -1, self._caches.views
         # Only a reservation's start takes anything away, so look no further than the last one.
         if end != inf:
-            met = bisect_left(plan.starts, end)
-            end = nextafter(plan.starts[met - 1], inf) if met else nextafter(NOW, inf)
+            met = bisect_left(table.starts, end)
+            end = nextafter(table.starts[met - 1], inf) if met else nextafter(NOW, inf)
         view = views.pop(met) if met in views else None
         if view is None or view.state.outages is not self._state.outages:
             view = Unreserved(self._state)
         views[met] = view
         if len(views) > _VIEWS:  # The one that was used longest ago goes.
             del views[next(iter(views))]
-        view.follow(plan, end, budget)
+        view.follow(table, end, budget)
         return view
 
-    def _valid_plan(self) -> Plan | None:
-        plan = self._plan
-        return plan if plan and plan.outages is self._state.outages else None
+    def _valid_table(self) -> ReservationTable | None:
+        table = self._table
+        return table if table and table.outages is self._state.outages else None
 
-    def _current_plan(self) -> Plan:
-        if plan := self._valid_plan():
-            return plan
+    def _current_table(self) -> ReservationTable:
+        if table := self._valid_table():
+            return table
         self.clear()
-        self._plan = Plan(self._running)
-        return self._plan
+        self._table = ReservationTable(self._running)
+        return self._table

@@ -28,7 +28,7 @@ class Running:
     def __init__(self, state: ReadOnlyState, on_change: Callable[[list[int]], None]) -> None:
         self.state, self._on_change = state, on_change
         self.jobs: dict[int, tuple[float, Allocation]] = {}
-        # Work on these timelines, in about tens of microseconds: for one plan, and for all.
+        # Work on these timelines, in about tens of microseconds: for one table, and for all.
         self.effort = self.upkeep = 0.0
         # These two hold once `catch_up` has ended.
         self.timelines: dict[int, NodeTimeline] = {}  # by rank, with no booking

@@ -1,7 +1,7 @@
 """What reservations leave of the free resources, as a state in which jobs can be matched.
 
 Working a node out is dear beside a match, so it is done only for nodes that a job might get, and
-kept for as long as the node has the same jobs and bookings, even in a plan that is made anew.
+kept for as long as the node has the same jobs and bookings, even in a table that is made anew.
 """
 
 from itertools import islice, zip_longest
@@ -11,7 +11,7 @@ from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.node_timeline import NodeTimeline, Portion
-from skerry.scheduler.match.plan import Plan, Reservation
+from skerry.scheduler.match.reservation_table import Reservation, ReservationTable
 from skerry.scheduler.match.running import BATCH
 from skerry.scheduler.match.state import ReadOnlyState
 
@@ -34,18 +34,18 @@ class Unreserved:
         self._reservations: tuple[Reservation, ...] = ()
         self._pinned = 0
 
-    def follow(self, plan: Plan, end: float, budget: float) -> None:
-        """Show that plan until that end from now on, and pause once so much effort is spent."""
-        before, after = self._reservations, plan.reservations
+    def follow(self, table: ReservationTable, end: float, budget: float) -> None:
+        """Show that table until that end from now on, and pause once so much effort is spent."""
+        before, after = self._reservations, table.reservations
         if after is not before or end != self._end:
             index, pool = self._live.index, 1 << self._live.cluster_index.pool_rank
             current = (index.nodes_in(index.grid.with_room) | pool) & ~self.stale
-            differing = self._pinned | plan.pinned
+            differing = self._pinned | table.pinned
             if len(before) == len(after) == 1 and _is_moved(before[0], after[0]):
                 # Most exits move the start a little, past the ends on only a few nodes.
                 differing |= _regrouped(before[0], after[0])
                 early, late = sorted((before[0].since, after[0].since))
-                nodes = plan.running.timelines
+                nodes = table.running.timelines
                 ranks = ascending(after[0].nodes & current & ~differing)
                 differing |= to_mask(r for r in ranks if nodes[r].change_after(early) <= late)
             else:
@@ -53,12 +53,12 @@ class Unreserved:
                     if end != self._end or old is not new:
                         differing |= _difference(old, new, is_same_view=end == self._end)
             self.stale |= differing & current
-        self._reservations, self._pinned, self._end = after, plan.pinned, end
-        self._limit = plan.running.effort + budget
+        self._reservations, self._pinned, self._end = after, table.pinned, end
+        self._limit = table.running.effort + budget
 
-    def refresh(self, plan: Plan, nodes: int) -> None:
+    def refresh(self, table: ReservationTable, nodes: int) -> None:
         """Work those nodes out. It may raise `Paused`."""
-        index, live, running = self.state.index, self._live.index.free, plan.running
+        index, live, running = self.state.index, self._live.index.free, table.running
         pool_rank = self._live.cluster_index.pool_rank
         known: dict[NodeTimeline, FreeResources] = {}
         for number, rank in enumerate(ascending(nodes & self.stale), 1):
@@ -67,7 +67,7 @@ class Unreserved:
                 raise Paused
             avail = live[rank]
             if avail.cores & ~avail.out_cores or rank == pool_rank or avail.idle:
-                if (node := plan.node(rank)) not in known:
+                if (node := table.node(rank)) not in known:
                     known[node] = node.left_until(self._end) if node.bookings else avail
                     dear = node.needs_ids(self._end) * len(node.bookings)
                     running.effort += _EFFORT_OF_COUNTING + _EFFORT_OF_CHOOSING * dear
@@ -76,7 +76,9 @@ class Unreserved:
                 index.put(rank, avail)
         self.stale &= ~nodes
 
-    def first_passing(self, plan: Plan, portion: Portion, among: int, most: int) -> int:
+    def first_passing(
+        self, table: ReservationTable, portion: Portion, among: int, most: int
+    ) -> int:
         """Return the first nodes, in the policy's order of what is free now, that may take a unit.
 
         Which nodes happened to be stale makes no difference.
@@ -85,11 +87,11 @@ class Unreserved:
         among = portion.passing(self.state.index, among & ~self.stale) | among & self.stale
         among = portion.passing(live, among)
         if among.bit_count() <= most:
-            self.refresh(plan, among)
+            self.refresh(table, among)
             return portion.passing(self.state.index, among)
         ranks, found, size = chunk.context.policy.order(live, chunk.buckets, among), 0, most
         while (missing := most - found.bit_count()) and (batch := list(islice(ranks, size))):
-            self.refresh(plan, nodes := to_mask(batch))
+            self.refresh(table, nodes := to_mask(batch))
             passing = portion.passing(self.state.index, nodes)
             if passing.bit_count() > missing:
                 passing = to_mask(islice((rank for rank in batch if passing >> rank & 1), missing))

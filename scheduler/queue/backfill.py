@@ -124,8 +124,8 @@ class BackfillScheduler:
     def has_work(self) -> bool:
         """Whether a pass has a job to try, a reservation to make or jobs to describe."""
         front = self._state.reservations
-        is_planning = (front.deferred and self.keeps_estimates) or front.is_cold
-        if self._scout or self._is_waking or is_planning:
+        is_reserving = (front.deferred and self.keeps_estimates) or front.is_cold
+        if self._scout or self._is_waking or is_reserving:
             return True
         return self._next() is not None or not self._state.pending.is_described
 
@@ -303,7 +303,7 @@ class BackfillScheduler:
         if left > 0 and (state.has_backfilled or state.pending.is_shared):
             self._reset_if_outdated(now)
         if left > 0:
-            left -= self._plan_ahead(now, left)
+            left -= self._reserve_ahead(now, left)
         if not state.pending.is_described:
             state.parking.describe_for(10 * max(left, budget // 4))
 
@@ -548,7 +548,7 @@ class BackfillScheduler:
             self._in_service = self.resources.state.emptied()
         return self._in_service
 
-    def _plan_ahead(self, now: float, budget: int) -> int:
+    def _reserve_ahead(self, now: float, budget: int) -> int:
         """Spend the rest of a pass on estimates, and return the cost."""
         front = self._state.reservations
         if not front.calendar.has_paused:

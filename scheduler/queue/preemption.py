@@ -14,7 +14,7 @@ from math import inf
 
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.free import BookingError
-from skerry.scheduler.match.plan import Reservation
+from skerry.scheduler.match.reservation_table import Reservation
 from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job, JobState

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.calendar import Calendar
-from skerry.scheduler.match.plan import Reservation
+from skerry.scheduler.match.reservation_table import Reservation
 from skerry.scheduler.match.resources import Resources
 from skerry.scheduler.model.job import Demands, Job
 from skerry.scheduler.queue.fairshare import FairShare

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from math import inf
 
 from skerry.jobspec.model import Request
-from skerry.scheduler.match.plan import Reservation
+from skerry.scheduler.match.reservation_table import Reservation
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation

@@ -20,7 +20,7 @@ from skerry.scheduler.daemon.metrics import usable_in
 from skerry.scheduler.fleet.hub.hub import Hub
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.match.plan import Reservation
+from skerry.scheduler.match.reservation_table import Reservation
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.cluster import Cluster, Node
 from skerry.scheduler.model.job import Job

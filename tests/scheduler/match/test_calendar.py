@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from skerry.scheduler.match import planner
+from skerry.scheduler.match import reserver
 from skerry.scheduler.match.calendar import Calendar
 from tests.scheduler.match.build import Scene, copies, machine, request
 
@@ -44,7 +44,7 @@ class Queue:
 @pytest.fixture(params=[1, 100], ids=["wide", "narrow"])
 def any_width(request, monkeypatch):
     """Wide jobs are planned for in another way."""
-    monkeypatch.setattr(planner, "_WIDE_NODES", request.param)
+    monkeypatch.setattr(reserver, "_WIDE_NODES", request.param)
 
 
 @pytest.mark.usefixtures("any_width")

@@ -10,7 +10,7 @@ from math import inf
 import pytest
 
 from skerry.jobspec.idset import mask_ids
-from skerry.scheduler.match import planner, topology
+from skerry.scheduler.match import reserver, topology
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.match.matcher import POLICIES
 from skerry.scheduler.match.record import from_record, to_record
@@ -170,7 +170,7 @@ RIVALS = [
 
 @pytest.mark.parametrize("seed", range(30))
 def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monkeypatch):
-    monkeypatch.setattr(planner, "_WIDE_NODES", 1 + seed // 3 % 2 * 3)
+    monkeypatch.setattr(reserver, "_WIDE_NODES", 1 + seed // 3 % 2 * 3)
     rng, has_rivals = random.Random(seed), seed % 30 >= 24
     scene = Scene(any_cluster(rng), rng.choice(["pack", "pack", "low", "first"]))
     world = World(scene.cluster)

@@ -52,14 +52,14 @@ class Story:
             calendar.add(job, allocation, end)
         return calendar
 
-    def plan(self, calendar, budget=inf):
-        plan = []
+    def reserve(self, calendar, budget=inf):
+        table = []
         for asked, duration in self.waiting:
             job, made = next(self.ids), None
             while made is None:
                 made = calendar.reserve_within(budget, job, asked, self.now, duration)
-            plan.append(made)
-        return plan
+            table.append(made)
+        return table
 
     def start(self, allocation, duration):
         self.scene.state.take(allocation)
@@ -106,8 +106,8 @@ class Story:
         self.calendar.clear()
 
 
-def spelt_out(calendar, plan):
-    return [(each.start, calendar.allocation_of(each)) for each in plan]
+def spelt_out(calendar, table):
+    return [(each.start, calendar.allocation_of(each)) for each in table]
 
 
 def with_room(state):
@@ -122,12 +122,12 @@ def compare_with_a_new_calendar(seed):
             story.start(allocation, duration + story.rng.randrange(1 + seed % 4 * 3))
     for _ in range(8):
         story.move_on()
-        fresh, plan = story.anew(), story.plan(story.calendar, budget=1)
-        assert spelt_out(story.calendar, plan) == spelt_out(fresh, story.plan(fresh))
+        fresh, table = story.anew(), story.reserve(story.calendar, budget=1)
+        assert spelt_out(story.calendar, table) == spelt_out(fresh, story.reserve(fresh))
         for end in story.now + 40, inf:
-            met = {each: each for each in plan if each.start < end or end == inf}
+            met = {each: each for each in table if each.start < end or end == inf}
             for last, left in story.calendar.narrowing(met, end, -1):
-                added = [each for each in met if plan.index(each) <= plan.index(last)]
+                added = [each for each in met if table.index(each) <= table.index(last)]
                 slowly = story.left_by(added, end)  # Fewer of them might do with other ids.
                 assert left.totals().cores >= slowly.totals().cores
                 assert len(added) < len(met) or with_room(left) == with_room(slowly)
@@ -143,7 +143,7 @@ def compare_with_a_new_calendar(seed):
                 if not story.calendar.is_settled:
                     break
                 fresh = story.anew()
-                assert spelt_out(story.calendar, plan) == spelt_out(fresh, story.plan(fresh))
+                assert spelt_out(story.calendar, table) == spelt_out(fresh, story.reserve(fresh))
 
 
 def test_a_calendar_that_lives_on_answers_as_a_new_one_does():

@@ -19,8 +19,8 @@ from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.node_timeline import NOW, NodeTimeline, Portion
 from skerry.scheduler.match.open_ended import repack_reservation, swapped
-from skerry.scheduler.match.plan import Plan, Reservation
 from skerry.scheduler.match.readiness import Readiness
+from skerry.scheduler.match.reservation_table import Reservation, ReservationTable
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
@@ -34,7 +34,7 @@ _EXACT_TRIES = 48  # of a request with several chunks, each of which may take mi
 _WIDE_NODES, _WIDE_PART = 4, 256
 
 
-class Planner:
+class Reserver:
     """The searches for a reservation. Its caches change no answer."""
 
     def __init__(self, matcher: Matcher, live: ReadOnlyState) -> None:
@@ -43,8 +43,8 @@ class Planner:
         self._readiness: Readiness | None = None  # for the wide job that was last first in line
         self._outages = live.outages
 
-    def copy(self, live: ReadOnlyState) -> "Planner":
-        twin = Planner(self._matcher, live)
+    def copy(self, live: ReadOnlyState) -> "Reserver":
+        twin = Reserver(self._matcher, live)
         twin.portion_of = self.portion_of
         return twin
 
@@ -69,22 +69,22 @@ class Planner:
         return warming + (0 if portion.is_counted_everywhere else by_matching)
 
     def by_units(
-        self, plan: Plan, compiled: CompiledRequest, now: float, duration: float
+        self, table: ReservationTable, compiled: CompiledRequest, now: float, duration: float
     ) -> Search:
         """Search for a request of one chunk. A wide one that has no start may get a claim."""
-        single, running = single_of(compiled), plan.running
+        single, running = single_of(compiled), table.running
         assert single, "only equal units can be counted"
         portion, count = self.portion_of(single.chunk), single.count
         is_wide = self.is_wide(compiled)
-        if is_wide and not plan.reservations:
+        if is_wide and not table.reservations:
             readiness = self._first_readiness(single)
-            yield from readiness.refresh(running, plan.node)
-            found, plan.is_first_wide = readiness.choose(), True
+            yield from readiness.refresh(running, table.node)
+            found, table.is_first_wide = readiness.choose(), True
         else:
-            found = yield from plan.earliest(portion, count, now, duration)
+            found = yield from table.earliest(portion, count, now, duration)
             if not found and is_wide and portion.is_counted_everywhere:
                 readiness = self._new_readiness(portion, count, has_starts=False)
-                yield from readiness.refresh(running, plan.node)
+                yield from readiness.refresh(running, table.node)
                 found = readiness.choose()
         if found is None:
             return None
@@ -95,7 +95,7 @@ class Planner:
 
     def by_matching(
         self,
-        plan: Plan,
+        table: ReservationTable,
         request: Request,
         compiled: CompiledRequest,
         now: float,
@@ -108,20 +108,20 @@ class Planner:
         floor, portions = NOW, []
         for chunk, count in counts.most_common():
             portions.append(portion := self.portion_of(chunk))
-            openings = yield from plan.openings(portion, now, duration, floor)
+            openings = yield from table.openings(portion, now, duration, floor)
             if (alone := (yield from openings.first(count, count))) is None:
                 return None
             floor = alone
         weakest = Portion.weakest(portions, compiled.allowed, is_any=_takes_regions(compiled))
         view, pool_rank = self._live.copy(), self._live.cluster_index.pool_rank
-        moments = [time for time, *_ in plan.node(pool_rank).counts]
-        openings = yield from plan.openings(weakest, now, duration, floor)
+        moments = [time for time, *_ in table.node(pool_rank).counts]
+        openings = yield from table.openings(weakest, now, duration, floor)
         for since in _thinned(openings.starts(0, moments=moments)):
             if since is not None:
                 end, ranks = _end(since, now, duration), openings.changed & openings.units.keys()
                 openings.changed.clear()
-                yield from _show(view, plan, [*ranks, pool_rank], since, end)
-                plan.running.effort += (1 + compiled.fewest_nodes) * _EFFORT_OF_PLACING
+                yield from _show(view, table, [*ranks, pool_rank], since, end)
+                table.running.effort += (1 + compiled.fewest_nodes) * _EFFORT_OF_PLACING
                 if allocation := self._matcher.match(
                     request, view, nodes := to_mask(openings.units)
                 ):
@@ -185,13 +185,15 @@ def _takes_regions(compiled: CompiledRequest) -> bool:
     return any(need.exclusive and need.wide and need.type != "node" for need in needs)
 
 
-def _show(view: State, plan: Plan, ranks: list[int], since: float, end: float) -> Iterator[None]:
+def _show(
+    view: State, table: ReservationTable, ranks: list[int], since: float, end: float
+) -> Iterator[None]:
     """Set those nodes of the view to what stays free from one time until the other."""
     known: dict[NodeTimeline, FreeResources] = {}
     for rank in ranks:
-        if (node := plan.node(rank)) not in known:
+        if (node := table.node(rank)) not in known:
             known[node] = node.exact.throughout(since, end)
-            plan.running.effort += 1 + len(node.bookings)
+            table.running.effort += 1 + len(node.bookings)
             yield
         if known[node] is not view.index.free[rank]:
             view.index.put(rank, known[node])

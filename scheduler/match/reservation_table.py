@@ -1,4 +1,4 @@
-"""A plan: the reservations that have been made since the last exit, in turn and on their nodes."""
+"""The reservations that have been made since the last exit, in turn and on their nodes."""
 
 from bisect import insort
 from collections.abc import Generator, Iterator
@@ -56,7 +56,7 @@ class Reservation:
                         yield Allocation((sample,)), both.bit_count()
 
 
-class Plan:
+class ReservationTable:
     """The reservations so far, which hold until a job ends or anything leaves service.
 
     `running` has caught up whenever it has a reservation.
@@ -68,7 +68,7 @@ class Plan:
         self.starts: list[float] = []  # of those, in order
         self.nodes = 0  # of those
         self.pinned = 0  # the nodes whose bookings have kept their ids when a job started there
-        self.is_settled = True  # A new plan would be the same.
+        self.is_settled = True  # A new table would be the same.
         self.is_first_wide = False
         self._is_by_counts = True  # No reservation's place depends on what else is free.
         self._endless: dict[int, int] = {}  # by turn: the nodes that `take_endless` has yet to give
@@ -79,7 +79,7 @@ class Plan:
         # The last start of each kind of request. The next of its kind cannot be earlier.
         self._floors: dict[tuple[Portion, Count, float], float] = {}
 
-    def copy(self, running: Running) -> "Plan":
+    def copy(self, running: Running) -> "ReservationTable":
         twin = copy(self)
         twin.running, twin._successors = running, {}
         twin._booked, twin._floors = self._booked.copy(), self._floors.copy()
