@@ -53,6 +53,8 @@ class Retention:
 
     async def _sweep(self) -> None:
         database, time_slice = self._store.database, TimeSlice()
+        for _ in ended.finish_removal(database):
+            await time_slice.pause()
         excess = ended.count(database) - self._jobs if self._jobs else 0
         while not self._is_behind() and (stretch := ended.after(database, self._done_with)):
             if jobs := self._due(stretch.jobs, excess):

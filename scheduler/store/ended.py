@@ -10,13 +10,16 @@ import orjson
 from skerry.scheduler.store import appends
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import era_of
+from skerry.scheduler.store.reader import Reader
 from skerry.scheduler.store.rows import IS_ACTIVE, Span, as_json
+from skerry.scheduler.store.writer import Writer
 
 # Of one transaction. Each takes about 10 ms, and appends 40 if every one is in another row.
 _MOST_APPENDS = 500
 _MOST_GRANTS = 2000
 _MOST_TAGS = 1000
 _MOST_BYTES = 4 << 20  # of jobspecs and grants, which some builds of SQLite write zeros over
+_UNFINISHED = "emptied_eras"  # the name of a setting: the eras whose grants are still to go
 
 _ENDED = """
     SELECT (SELECT max(seq) FROM appends WHERE job = jobs.id), jobs.id, t_inactive, jobspec,
@@ -98,15 +101,20 @@ def remove(database: Database, jobs: Sequence[EndedJob]) -> Iterator[None]:
         database.transact(partial(appends.erase, database, earlier))
         yield
 
-    def write() -> list[Span]:
+    def write() -> None:
         appends.erase(database, own)
         _delete_jobs(database, jobs, ids)
-        return _delete_grants(database, list({era_of(job.id) for job in jobs}))
+        _delete_grants(database, {era_of(job.id) for job in jobs})
 
-    eras = database.transact(write)
-    while eras:
+    database.transact(write)
+    yield from finish_removal(database)
+
+
+def finish_removal(database: Database) -> Iterator[None]:
+    """Delete the grants that removed jobs have left, also before a crash or a failed commit."""
+    while _unfinished(database):
         yield
-        eras = database.transact(partial(_delete_grants, database, eras))
+        database.transact(partial(_delete_grants, database, set()))
 
 
 def _delete_jobs(database: Database, jobs: Sequence[EndedJob], ids: str) -> None:
@@ -133,11 +141,17 @@ def _delete_jobs(database: Database, jobs: Sequence[EndedJob], ids: str) -> None
     database.executemany("DELETE FROM tags WHERE tag = ? AND submission = ?", tags)
 
 
-def _delete_grants(database: Database, eras: list[Span]) -> list[Span]:
-    """Delete some grants of those eras that have no job left. Return those that may have more."""
-    deleted = 0
-    for position, era in enumerate(eras):
-        deleted += database.execute(_DELETE_GRANTS, (*era, _MOST_GRANTS, *era)).rowcount
-        if deleted >= _MOST_GRANTS:
-            return eras[position:]
-    return []
+def _delete_grants(database: Database, eras: set[Span]) -> None:
+    """Delete some grants of the eras that have no job left, and note those that may have more."""
+    before, most = _unfinished(database), _MOST_GRANTS
+    left = sorted(before | eras)
+    while left and most:
+        most -= database.execute(_DELETE_GRANTS, (*left[-1], most, *left[-1])).rowcount
+        if most:
+            left.pop()
+    if left or before:
+        Writer(database).set_setting(_UNFINISHED, as_json(left))
+
+
+def _unfinished(database: Database) -> set[Span]:
+    return set(map(tuple, orjson.loads(Reader(database).setting(_UNFINISHED) or "[]")))

@@ -1,6 +1,9 @@
 """Which ended jobs are deleted, and when, on virtual time."""
 
+import pytest
+
 from skerry.scheduler.node.launch.output import kept_path
+from skerry.scheduler.store import ended
 from skerry.scheduler.store.search import JobQuery
 
 HOUR, YEAR = 3600, 365 * 86400
@@ -17,17 +20,17 @@ def kept(rig, jobs):
 
 def test_a_job_and_its_output_go_when_it_has_been_over_for_so_long(in_process):
     rig = in_process(keep_for=600)
-    active, ended = rig.submit(), rig.submit()
-    output = kept_path(rig.state, ended, "stdout")
+    active, over = rig.submit(), rig.submit()
+    output = kept_path(rig.state, over, "stdout")
     output.parent.mkdir(parents=True, exist_ok=True)
     output.touch()
     rig.time.advance(300)
-    rig.nodes.end(ended)
+    rig.nodes.end(over)
 
     rig.time.advance(595)
-    assert rig.stored(ended) and output.exists()
+    assert rig.stored(over) and output.exists()
     rig.time.advance(11)
-    assert kept(rig, [active, ended]) == [active] and not output.exists()
+    assert kept(rig, [active, over]) == [active] and not output.exists()
 
 
 def test_the_first_to_end_go_first_but_not_before_a_waiter_could_see_them(in_process):
@@ -92,6 +95,26 @@ def test_a_sweep_that_fails_is_logged_and_tried_again(in_process, caplog):
     rig.mend_disk()
     rig.time.advance(5)
     assert not rig.stored(job)
+
+
+@pytest.mark.parametrize("crashes", [True, False])
+def test_grants_go_although_their_deletion_was_cut_short(in_process, monkeypatch, crashes):
+    def grants():
+        return len(rig.store.database.execute("SELECT id FROM grants").fetchall())
+
+    monkeypatch.setattr(ended, "_MOST_GRANTS", 2)
+    rig = in_process(keep_for=HOUR)
+    jobs = [rig.submit(memory=f"{size}MB") for size in range(1, 8)]
+    for job in jobs:
+        rig.nodes.end(job)
+    next(ended.remove(rig.store.database, ended.after(rig.store.database, 0).jobs))
+    assert kept(rig, jobs) == [] and grants() == 5
+
+    if crashes:
+        rig.stop(kill=True)
+        rig.start()
+    rig.time.advance(6)
+    assert grants() == 0
 
 
 def test_an_owner_that_goes_before_its_jobs_leaves_the_tree_around_it_whole(in_process):
