@@ -14,6 +14,7 @@ from skerry.scheduler.model.commands import (
     SimpleFact,
 )
 from skerry.scheduler.model.inventory import Inventory
+from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.launch.layout import task_counts
 from skerry.scheduler.queue.size import size_of
 from skerry.scheduler.store import grants
@@ -31,8 +32,7 @@ class CommandWriter:
 
     def __init__(self, writer: Writer, jobspecs: JobspecCache) -> None:
         self._writer, self._jobspecs = writer, jobspecs
-        # Each entry keeps its inventory alive, since its key has that object's id.
-        self._known: dict[Hashable, tuple[StoredGrant, Inventory]] = {}
+        self._grant_of = cached(self._describe_part, _MOST_REMEMBERED, by_id=1, decisive=2)
         self._stored_use: dict[str, RecordUse] = {}
 
     def write(self, commands: Sequence[Command]) -> None:
@@ -68,12 +68,11 @@ class CommandWriter:
         (grant,) = allocation.grants
         node = command.cluster.nodes[grant.rank]
         (tasks,) = task_counts(self._jobspecs.get(job.jobspec_id), allocation, (node,))
-        key = id(node.inventory), node.properties, grant[1:], allocation.pools, tasks
-        if (known := self._known.get(key)) is None:
-            if len(self._known) == _MOST_REMEMBERED:
-                self._known.clear()
-            known = self._known[key] = self._describe(command)[0], node.inventory
-        return known[0], node.name, grant.rank
+        part = node.properties, grant[1:], allocation.pools, tasks
+        return self._grant_of(node.inventory, part, command), node.name, grant.rank
+
+    def _describe_part(self, _: Inventory, _part: Hashable, first: RecordAllocation) -> StoredGrant:
+        return self._describe(first)[0]
 
     def _describe(self, command: RecordAllocation) -> Placed:
         job, allocation, cluster = command.job, command.allocation, command.cluster

@@ -17,7 +17,7 @@ chooses the same. Sizes are in MB.
 
 from bisect import bisect_left, insort
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
 from heapq import nsmallest
 from math import inf
 from typing import NamedTuple
@@ -74,6 +74,7 @@ class Demand(NamedTuple):
 _Stock = tuple[int, int, int, tuple[int, ...], int]
 _Empty = list[tuple[Counts, int]]  # the sizes of empty nodes, and how many have each
 _Weights = tuple[tuple[Kind, int], ...]
+_ByGpus = dict[tuple[int, int], list[tuple[int, int, int]]]  # each kind's cores, memory and weight
 
 
 class Worth:
@@ -81,51 +82,47 @@ class Worth:
 
     def __init__(self, weights: _Weights, whole_node_weight: int) -> None:
         self.weights, self.whole_node_weight = weights, whole_node_weight
-        self._kinds: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        kinds: _ByGpus = {}
         for (cores, memory, gpus, share), weight in weights:
-            self._kinds.setdefault((gpus, share), []).append((cores, memory, weight))
+            kinds.setdefault((gpus, share), []).append((cores, memory, weight))
         # A thousandth of a GPU for each job. Smaller differences are ties.
         self._step = _WHOLE * sum(weight for _, weight in weights) or 1
-        self._known: dict[_Stock, int] = {}
+        self._of = lru_cache(_REMEMBERED)(partial(_worth, kinds))
 
     def loss(self, demand: Demand, avail: FreeResources) -> float:
         """Return how far the node's worth would fall, which is infinite if it has too little."""
         before, opening = _stock(avail)
         if (after := _without(before, demand)) is None:
             return inf
-        known = self._known
-        lost = opening * self.whole_node_weight + (known.get(before) or self._of(before))
-        return (lost - (known.get(after) or self._of(after))) // self._step
+        return (opening * self.whole_node_weight + self._of(before) - self._of(after)) // self._step
 
-    def _of(self, stock: _Stock) -> int:
-        cores, memory, whole, rooms, size = stock
-        worth = 1  # so that it is true in `_known`
-        for (gpus, share), kinds in self._kinds.items() if whole or rooms else ():
-            if not share:
-                jobs, usable = whole // gpus, whole * _WHOLE
-            elif share <= size:
-                jobs, usable = size // share * whole, size * whole
-                for room in rooms:
-                    if room >= share:
-                        jobs += room // share
-                        usable += room
-                usable = usable * _WHOLE // size
-            else:
-                continue
-            if not jobs:
-                continue
-            cores_each, memory_each, weighted = cores * _FED // jobs, memory * _FED // jobs, 0
-            for its_cores, its_memory, weight in kinds:
-                if its_cores <= cores and its_memory <= memory:
-                    fed = cores_each // its_cores
-                    if memory_each < fed * its_memory:
-                        fed = memory_each // its_memory
-                    weighted += weight * (_UNFED + fed if fed < _FED else _WHOLE)
-            worth += weighted * usable
-        if len(self._known) == _REMEMBERED:
-            self._known.clear()
-        self._known[stock] = worth
-        return worth
+
+def _worth(by_gpus: _ByGpus, stock: _Stock) -> int:
+    cores, memory, whole, rooms, size = stock
+    worth = 0
+    for (gpus, share), kinds in by_gpus.items() if whole or rooms else ():
+        if not share:
+            jobs, usable = whole // gpus, whole * _WHOLE
+        elif share <= size:
+            jobs, usable = size // share * whole, size * whole
+            for room in rooms:
+                if room >= share:
+                    jobs += room // share
+                    usable += room
+            usable = usable * _WHOLE // size
+        else:
+            continue
+        if not jobs:
+            continue
+        cores_each, memory_each, weighted = cores * _FED // jobs, memory * _FED // jobs, 0
+        for its_cores, its_memory, weight in kinds:
+            if its_cores <= cores and its_memory <= memory:
+                fed = cores_each // its_cores
+                if memory_each < fed * its_memory:
+                    fed = memory_each // its_memory
+                weighted += weight * (_UNFED + fed if fed < _FED else _WHOLE)
+        worth += weighted * usable
+    return worth
 
 
 class Mix:
