@@ -11,7 +11,8 @@ from skerry.scheduler.core.transitions import Transitions, take_step
 from skerry.scheduler.model.events import JobsSubmitted
 from skerry.scheduler.model.job import Dependency, Job, JobState, Memo
 
-_COST_OF_ARRIVAL = 2  # in the agenda's units
+_COST_OF_ARRIVAL = 3  # in the agenda's units; the next pass describes the job too
+_QUEUED_AT_ONCE = 100
 _ADDED_A_UNIT = 10  # jobs that are made active
 _LOOKED_UP_AT_ONCE = 100  # of one job's dependencies
 _parent = attrgetter("attributes.parent")
@@ -32,14 +33,9 @@ class Arrivals:
         table = self._table
         if self._closings or table.arriving:
             if job := table.active.get(id):
-                self._catch_up(job)
+                self._arrive(job)
             self._agenda.finish_step()
         return table.active.get(id)
-
-    def _catch_up(self, job: Job) -> None:
-        self._closings.catch_up(job)
-        if job.id in self._table.arriving:
-            self._enter(job)
 
     def admit(self, submitted: JobsSubmitted) -> None:
         """Make the jobs active at once, and let them enter their queues by the agenda."""
@@ -54,22 +50,27 @@ class Arrivals:
                 table.add(jobs := list(alike))
                 by_instance.setdefault(parent, []).extend(jobs)
         for jobs in by_instance.values():
-            self._transitions.take_in(jobs, self._arrive)
+            at_once = 1 if any(job.dependencies for job in jobs) else _QUEUED_AT_ONCE
+            self._transitions.take_in(jobs, self._arrive, at_once)
         self._forget_outcomes()
 
-    def _arrive(self, job: Job) -> None:
-        self._catch_up(job)
-        if self._table.outcomes:
+    def _arrive(self, *jobs: Job) -> None:
+        """Bring up to date one job, or several that have no dependencies."""
+        table = self._table
+        for job in jobs if self._closings else ():
+            self._closings.catch_up(job)
+        if new := [job for job in jobs if job.id in table.arriving]:
+            table.arriving.difference_update([job.id for job in new])
+            self._agenda.left -= _COST_OF_ARRIVAL * len(new)
+            if new[0].dependencies:
+                self._open_dependencies(new[0])
+            else:
+                table.scheduler_of(new[0]).enqueue_new(new)
+        if table.outcomes:
             self._forget_outcomes()
 
-    def _enter(self, job: Job) -> None:
-        """Let an arriving job wait: in its queue, or for its dependencies."""
+    def _open_dependencies(self, job: Job) -> None:
         table = self._table
-        table.arriving.remove(job.id)
-        self._agenda.left -= _COST_OF_ARRIVAL
-        if not job.dependencies:
-            table.scheduler_of(job).enqueue(job)
-            return
         table.successions.has_new_rivals = True
         take_step(job, "dependency-add", job.t_submit)  # The store has these lines from the outset.
         awaited = table.dependencies.open(job)

@@ -36,12 +36,13 @@ class Intake:
             return {}
         return dict.fromkeys(self._lanes, self._jobs[self._taken].id)
 
-    def steps(self, take: Callable[[Job], None]) -> Steps:
+    def steps(self, take: Callable[..., None], at_once: int) -> Steps:
+        """Call `take` with so many jobs a step."""
         if _ANY_LANE in self._lanes:
             yield from self._survey()
-        for job in self._jobs:
-            take(job)
-            self._taken += 1
+        while some := self._jobs[self._taken : self._taken + at_once]:
+            take(*some)
+            self._taken += len(some)
             if self._taken == len(self._jobs):
                 self._intakes.remove(self)
             yield

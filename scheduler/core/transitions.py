@@ -127,12 +127,12 @@ class Transitions:
         self._end(job, job.t_submit)
         self._table.outcomes[job.id] = outcome_of(job)
 
-    def take_in(self, jobs: Sequence[Job], take: Callable[[Job], None]) -> None:
+    def take_in(self, jobs: Sequence[Job], take: Callable[..., None], at_once: int = 1) -> None:
         """Put on the agenda what may bring those jobs, of one instance, into its queue."""
         if len(jobs) == 1:
             self.agenda.then(partial(take, jobs[0]))
         elif jobs and (instance := self._table.instance(jobs[0].attributes.parent)):
-            self.agenda.add(Intake(jobs, instance.intakes).steps(take))
+            self.agenda.add(Intake(jobs, instance.intakes).steps(take, at_once))
 
     def decide(self, verdicts: Iterable[Verdict], at: float) -> None:
         """Put on the agenda what has become of dependencies."""

@@ -17,10 +17,12 @@ scheduler would make. A backfilled start leaves most reservations as they would 
 others are made again after the pass, unless one would then be later: backfill must delay none.
 """
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 from weakref import ref
 
 from skerry.jobspec.model import Request
@@ -66,6 +68,7 @@ _MOST_REDONE = _PASS_BUDGET * 9 // 10
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
 
 _Starts = list[tuple[Job, Allocation]]
+_lane_and_group = attrgetter("urgency", "attributes.user", "attributes.together")
 
 
 class BackfillScheduler:
@@ -156,6 +159,15 @@ class BackfillScheduler:
             if job.setback.paused_until is not None:
                 return
         self._add(self._state.groups.ready(job) if job.attributes.together else job)
+
+    def enqueue_new(self, jobs: Iterable[Job]) -> None:
+        """Do what `enqueue` does for each of some jobs that have never run, oldest first."""
+        for (urgency, _, together), alike in groupby(jobs, _lane_and_group):
+            if together or urgency == HOLD_URGENCY or self._scout:
+                for job in alike:
+                    self.enqueue(job)
+            else:
+                self._add(*alike)
 
     def dequeue(self, job: Job) -> None:
         """Undo `enqueue`, before the job's urgency, duration or setback changes."""
@@ -452,7 +464,7 @@ class BackfillScheduler:
                 state.cost, state.revision = 0, state.revision + 1
                 front.defer_all()
 
-    def _add(self, job: Job | None) -> None:
+    def _add(self, job: Job | None, *behind: Job) -> None:
         if job is None:
             return
         state = self._state
@@ -461,7 +473,7 @@ class BackfillScheduler:
             state.reset()
         if self._scout and not self._scout._can_do_with(job):
             self._scout = None
-        state.pending.add(job)
+        state.pending.add(job, *behind)
         if state.pending.is_shared and job.attributes.user not in state.standings:
             state.add_standing(job.attributes.user)
 

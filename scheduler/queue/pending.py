@@ -4,7 +4,7 @@ A job is *open* until it is *parked*, and so passed over, or *set aside* for the
 Jobs are parked in sets, which a `Query` selects, at a cost that hardly depends on their number.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from heapq import heapify, heappop, heappush, heapreplace
 from operator import attrgetter
@@ -168,16 +168,20 @@ class PendingQueue:
         self.effort += len(firsts) // 4
         return all(own < (-urgency, usage(user), id) for (urgency, user), id in firsts.items())
 
-    def add(self, job: Job) -> None:
-        lane = job.urgency, job.attributes.user
+    def add(self, *jobs: Job) -> None:
+        """Add jobs of one lane, oldest first."""
+        lane = lane_of(jobs[0])
         if (count := self._lanes.get(lane)) is None:
             self.is_shared |= self._last_user not in (None, lane[1])
             self._last_user = lane[1]
-        self._lanes[lane] = (count or 0) + 1
-        segment = self._segments.get(self._newest)
-        if segment is None or len(segment.jobs) == _SEGMENT:
-            segment = self._add_segment(job)
-        self._append(job, lane, segment)
+        self._lanes[lane] = (count or 0) + len(jobs)
+        while jobs:
+            segment = self._segments.get(self._newest)
+            if segment is None or len(segment.jobs) == _SEGMENT:
+                segment = self._add_segment(jobs[0])
+            room = _SEGMENT - len(segment.jobs)
+            self._extend(jobs[:room], lane, segment)
+            jobs = jobs[room:]
 
     def remove(self, job: Job) -> None:
         number, position = divmod(self._slots.pop(job.id), _SEGMENT)
@@ -322,12 +326,13 @@ class PendingQueue:
         number, position = divmod(self._slots[job.id], _SEGMENT)
         return self._segments[number], 1 << position
 
-    def _append(self, job: Job, lane: Lane, segment: Segment) -> None:
-        self._slots[job.id] = self._newest * _SEGMENT + len(segment.jobs)
-        self._undescribed += 1
-        segment.append(job, lane)
-        self._open.offer(job, lane)
-        self._all.offer(job, lane)
+    def _extend(self, jobs: Sequence[Job], lane: Lane, segment: Segment) -> None:
+        for slot, job in enumerate(jobs, self._newest * _SEGMENT + len(segment.jobs)):
+            self._slots[job.id] = slot
+        self._undescribed += len(jobs)
+        segment.extend(jobs, lane)
+        self._open.offer(jobs[0], lane)
+        self._all.offer(jobs[0], lane)
 
     def _add_segment(self, first: Job) -> Segment:
         """Begin a segment. If there are too many, move the jobs of the emptiest to it, all open."""
@@ -340,5 +345,5 @@ class PendingQueue:
         self._newest += 1
         segment = segments[self._newest] = Segment((moving[0] if moving else first).id)
         for job in moving:
-            self._append(job, lane_of(job), segment)
+            self._extend([job], lane_of(job), segment)
         return segment

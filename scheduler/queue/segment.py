@@ -69,20 +69,22 @@ class Segment:
         twin._by_age = self._by_age.copy()
         return twin
 
-    def append(self, job: Job, lane: Lane) -> None:
-        bit = 1 << len(self.jobs)
-        self.jobs.append(job)
-        self.waiting |= bit
-        self.open |= bit
-        self.lanes[lane] = self.lanes.get(lane, 0) | bit
+    def extend(self, jobs: Sequence[Job], lane: Lane) -> None:
+        """Add jobs of that lane, oldest first."""
+        bits = (1 << len(jobs)) - 1 << (start := len(self.jobs))
+        self.jobs += jobs
+        self.waiting |= bits
+        self.open |= bits
+        self.lanes[lane] = self.lanes.get(lane, 0) | bits
         if self._by_age:
-            heappush(self._by_age, (job.id, len(self.jobs) - 1))
-            self.least_id = min(job.id, self.least_id)
-        elif job.id < self._last_id:
+            for position, job in enumerate(jobs, start):
+                heappush(self._by_age, (job.id, position))
+            self.least_id = min(jobs[0].id, self.least_id)
+        elif jobs[0].id < self._last_id:
             self._by_age = [(each.id, position) for position, each in enumerate(self.jobs) if each]
             heapify(self._by_age)
             self.least_id = self._by_age[0][0]
-        self._last_id = job.id
+        self._last_id = jobs[-1].id
 
     def describe(self, most: int, traits_of: Callable[[Job], Traits]) -> int:
         """Add the traits of the next jobs, and return how many there were."""

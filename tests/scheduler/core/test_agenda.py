@@ -6,7 +6,7 @@ from contextlib import closing
 import orjson
 import pytest
 
-from skerry.scheduler.core import agenda, intake
+from skerry.scheduler.core import agenda, arrivals, intake
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import Record, Start
 from skerry.scheduler.model.events import ClockTicked, JobCanceled, JobsSubmitted, open_parts
@@ -22,6 +22,7 @@ ONE, MANY, WHOLE_BUDGET = request("slot>core"), 300, agenda._TURN_BUDGET
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
     monkeypatch.setattr(agenda, "_TURN_BUDGET", 100)
+    monkeypatch.setattr(arrivals, "_QUEUED_AT_ONCE", 3)
     monkeypatch.setattr(events, "MOST_AT_ONCE", MANY // 2)
 
 
@@ -200,6 +201,26 @@ def test_the_same_jobs_start_amid_a_release_as_if_it_took_one_turn(policy, monke
 
     monkeypatch.setattr(intake, "_LEAD", 20)
     for_each_seed(range(6), check)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_jobs_that_are_queued_together_start_as_if_each_had_been_by_itself(policy, monkeypatch):
+    def starts(seed, at_once):
+        monkeypatch.setattr(arrivals, "_QUEUED_AT_ONCE", at_once)
+        rng, bench, jobs = random.Random(seed), Bench(copies(machine(8), 2), policy), []
+        for _ in range(3):
+            for _ in range(5):
+                who = {"urgency": rng.choice([0, 8, 16, 20]), "user": rng.choice(["ada", "bob"])}
+                for cores in rng.choices([1, 3, 8], k=rng.choice([1, 5])):
+                    jobs.append(bench.job(f"slot>core[{cores}]", rng.choice([10, 100]), **who))
+            bench.submit_all(*(job for job in jobs if job.id not in bench.table.active))
+        bench.advance(10**5)
+        return [job.t_run for job in jobs]
+
+    def check(seed):
+        assert starts(seed, 7) == starts(seed, 1)
+
+    for_each_seed(range(3), check)
 
 
 @pytest.mark.parametrize("cause", [failed, chain, nested_end])

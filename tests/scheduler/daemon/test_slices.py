@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from skerry.scheduler.core import agenda
+from skerry.scheduler.core import agenda, arrivals
 from skerry.scheduler.daemon import retention
 from skerry.scheduler.fleet.hub import router
 from skerry.scheduler.host.time_slice import TimeSlice
@@ -17,6 +17,7 @@ MANY = 40
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
     monkeypatch.setattr(agenda, "_TURN_BUDGET", 60)
+    monkeypatch.setattr(arrivals, "_QUEUED_AT_ONCE", 3)
 
 
 def submit_many(rig, **jobspec):

@@ -22,7 +22,7 @@ def test_the_queue_offers_the_first_job_that_is_not_parked(seed, monkeypatch):
     monkeypatch.setattr(pending, "_SEGMENT", 8)
     monkeypatch.setattr(pending, "_BATCH", 3)
     rng, fairshare = random.Random(seed), FairShare(100 * (seed % 2))
-    queue, ids = pending.PendingQueue(fairshare), rng.sample(range(1, 10**6), 400)
+    queue, ids = pending.PendingQueue(fairshare), rng.sample(range(1, 10**6), 1000)
     users = [f"user{n}" for n in range(rng.choice([1, 3, 12]))]
     waiting, closed, aside = [], set(), set()
     if seed % 4 < 2:
@@ -40,9 +40,10 @@ def test_the_queue_offers_the_first_job_that_is_not_parked(seed, monkeypatch):
         if chance < 0.4 or not waiting:
             attributes = PLAIN_ATTRIBUTES._replace(user=rng.choice(users))
             size, urgency = rng.choice([0, rng.randrange(2**40)]), rng.choice([8, 16, 16])
-            waiting.append(plain_job(ids.pop(), ONE, size, 0, urgency, attributes))
+            new = sorted(ids.pop() for _ in range(rng.choice([1] * 12 + [2, 11])))
+            waiting += (plain_job(id, ONE, size, 0, urgency, attributes) for id in new)
             monkeypatch.setattr(pending, "_SPARE_SEGMENTS", 100 if closed - aside else -100)
-            queue.add(waiting[-1])
+            queue.add(*waiting[-len(new) :])
         elif chance < 0.65:
             queue.remove(waiting.pop(rng.randrange(len(waiting))))
         elif chance < 0.75:
