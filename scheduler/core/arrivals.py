@@ -103,10 +103,7 @@ class Arrivals:
         for _, alike in groupby(stored.jobs, _parent):
             table.restore(list(alike), now)
         for job in stored.jobs:
-            if memo := memos.get(job.id):
-                table.recall(job, memo)
-            if job.state is JobState.RUN and job.status is not None:  # Format 2 has no memos.
-                self._transitions.start_exit_timeout(job, now)
+            self._resume(job, memos.get(job.id), now)
         for job in stored.jobs:
             if job.state is JobState.SCHED:
                 table.scheduler_of(job).enqueue(job)
@@ -116,3 +113,11 @@ class Arrivals:
         for instance in table.nested.values():
             if instance.is_closed:
                 self._closings.end_jobs_of(instance, now)
+
+    def _resume(self, job: Job, memo: Memo | None, now: float) -> None:
+        if memo:
+            self._table.recall(job, memo)
+        if job.state is JobState.RUN and job.status is not None:  # Format 2 has no memos.
+            self._transitions.start_exit_timeout(job, now)
+        if job.open_ranks and not self._table.runs_tasks:
+            self._transitions.hold(job, now)

@@ -50,7 +50,7 @@ class Core:
     `ends_at` is when the top instance's time is up, and `length` how long it had in all.
     If its queue `carries_over`, the jobs that run then are queued again, and none starts that
     would need longer. If it `is_private`, a script answers for its jobs, as in a nested one.
-    Unless it `runs_tasks`, no node has a start to report, so a job starts as it is allocated.
+    Unless it `runs_tasks`, no node hears of a job, which holds its resources for its duration.
     """
 
     def __init__(
@@ -181,7 +181,7 @@ class Core:
             if due == inf:
                 del table.dirty[owner]
         soonest = min(soonest, table.exit_alarms.next_due(), table.grace_alarms.next_due())
-        soonest = min(soonest, table.dependencies.next_alarm)
+        soonest = min(soonest, table.hold_alarms.next_due(), table.dependencies.next_alarm)
         return None if soonest == inf else soonest
 
     def _on_tick(self, tick: events.ClockTicked) -> None:
@@ -217,6 +217,11 @@ class Core:
             if job.state is JobState.RUN:
                 transitions.expire_exit_timeout(job, due, now)
             yield
+        for _, job in table.hold_alarms.due(now):
+            self._arrivals.current(job.id)
+            if job.state is JobState.RUN:
+                transitions.end_hold(job, now, 0)
+            yield
         for verdict in table.dependencies.due(now):
             transitions.decide([verdict], now)
             yield
@@ -232,8 +237,6 @@ class Core:
         to_come = intake.to_come(instance.intakes)
         for job, allocation in instance.scheduler.schedule(now, to_come=to_come):
             self._transitions.allocate(job, allocation, deadline, now)
-            if not self.scheduler.runs_tasks:
-                self._transitions.start(job, now)
             if not self.run_ahead.note_start(job, now):
                 return
             if len(table.nested) - instances >= _OPENED_A_PASS and not job.attributes.together:

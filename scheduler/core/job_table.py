@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator, Sequence
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import groupby
 from math import inf
 
@@ -29,6 +29,7 @@ from skerry.scheduler.queue.dependencies import Dependencies
 
 _USUAL_LEAD = 15.0  # the usual grace, and room for clocks that differ
 _SHRUNK_AT_ONCE = 50_000  # jobs, which take some 10 ms
+_FEW_ALARMS = 1024
 _Alarm = tuple[float, int, int, Job]  # the time, and the job's id and attempt
 
 
@@ -37,10 +38,13 @@ class Alarms:
 
     def __init__(self) -> None:
         self._heap: list[_Alarm] = []
+        self._tidied_at = _FEW_ALARMS  # its length, or it would keep every job of a long sweep
 
     def set(self, job: Job, at: float) -> None:
-        if len(self._heap) % 1024 == 0:  # It would keep every job of a long sweep.
-            self._heap = sorted(filter(_is_live, self._heap))
+        if len(self._heap) >= self._tidied_at:
+            self._heap = list(filter(_is_live, self._heap))
+            heapify(self._heap)
+            self._tidied_at = 2 * len(self._heap) + _FEW_ALARMS
         heappush(self._heap, (at, job.id, job.attempt, job))
 
     def next_due(self) -> float:
@@ -55,7 +59,8 @@ class Alarms:
             yield at, job
 
     def shift(self, by: float) -> None:
-        self._heap = sorted((at + by, id, attempt, job) for at, id, attempt, job in self._heap)
+        self._heap = [(at + by, id, attempt, job) for at, id, attempt, job in self._heap]
+        heapify(self._heap)  # Rounding may have made two times equal.
 
 
 def _is_live(alarm: _Alarm) -> bool:
@@ -83,6 +88,8 @@ class JobTable:
         self.successions = Successions()
         self.exit_alarms = Alarms()  # for exit timeouts
         self.grace_alarms = Alarms()  # for jobs whose long grace makes them stop before the others
+        self.hold_alarms = Alarms()  # for the ends of jobs, unless it `runs_tasks`
+        self.runs_tasks = scheduler.runs_tasks
         self._ends_at, self._length = ends_at, length
 
     @property
@@ -303,8 +310,8 @@ class JobTable:
     def shift(self, by: float) -> None:
         """Move every time by a step of the clock."""
         self._ends_at += by
-        self.exit_alarms.shift(by)
-        self.grace_alarms.shift(by)
+        for alarms in self.exit_alarms, self.grace_alarms, self.hold_alarms:
+            alarms.shift(by)
         for job in self.active.values():
             job.shift(by)
         for instance in self.top, *self.nested.values():

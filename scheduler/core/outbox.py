@@ -7,6 +7,7 @@ from skerry.scheduler.model.commands import (
     Action,
     Command,
     HandOver,
+    NoteStart,
     Record,
     RecordAllocation,
     RecordAttempt,
@@ -62,7 +63,10 @@ class Outbox:
             if job.allocation is not None and job.open_ranks and job.attempt == attempt:
                 snapshot, cluster = records[job.id].job, table.cluster_of(job)
                 commands.append(RecordAllocation(snapshot, job.allocation, cluster))
-                commands.append(table.start_of(job, snapshot))
+                if table.runs_tasks:
+                    commands.append(table.start_of(job, snapshot))
+                else:
+                    commands.append(NoteStart(snapshot, table.cluster))
         for user in self.users:
             if use := table.top.scheduler.view.recent_use(user):
                 commands.append(RecordUse(user, *use))

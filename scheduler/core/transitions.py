@@ -32,7 +32,7 @@ from skerry.scheduler.model.commands import (
     Stop,
 )
 from skerry.scheduler.model.eventlog import Context, EventName, LogEntry, priority_context
-from skerry.scheduler.model.events import JobChanged, PartEnded, open_parts
+from skerry.scheduler.model.events import JobChanged, PartEnded, PartKey, open_parts
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     USUAL_EXIT_TIMEOUT,
@@ -192,6 +192,8 @@ class Transitions:
         job.open_ranks = {grant.rank for grant in self._table.top_allocation(job).grants}
         self._outbox.start(job)
         self.agenda.left -= COST_OF_PART * len(job.open_ranks)
+        if not self._table.runs_tasks:
+            self.hold(job, now)
 
     def succeed(self, job: Job, allocation: Allocation, rank: int, at: float) -> None:
         """Begin the attempt of a successor, which that node has launched on a grant just freed."""
@@ -251,6 +253,22 @@ class Transitions:
                 self.abort(job, event.at, Reason(code="exit_on_error", message=note))
             else:
                 self.start_exit_timeout(job, event.at)
+
+    def hold(self, job: Job, now: float) -> None:
+        """Where no task is run, let a job that has its resources keep them for its duration."""
+        if job.state is not RUN:
+            self.agenda.then(partial(self.end_hold, job, now, None))
+            return
+        if not job.started:
+            self.start(job, now)
+        self._table.hold_alarms.set(job, min((job.t_run or now) + job.duration, job.deadline))
+
+    def end_hold(self, job: Job, at: float, status: int | None) -> None:
+        """End all the job's parts at once."""
+        if job.open_ranks:
+            self.agenda.left -= COST_OF_PART * len(job.open_ranks)
+            job.open_ranks = {rank := job.open_ranks.pop()}
+            self.end_part(job, PartEnded(PartKey(job.id, job.attempt, rank), at, status))
 
     def _end_owner(self, job: Job, at: float) -> None:
         """Conclude an owner whose last part has ended, once its instance is empty."""
@@ -336,10 +354,13 @@ class Transitions:
             return
         self._table.scheduler_of(job).preserve(job)
         self._raise(job, at, reason, uid)
-        halt = self._table.halt_for(job)
-        for part in open_parts(job):
-            self._outbox.add(Stop(part, halt))
-            self.agenda.left -= COST_OF_PART
+        if self._table.runs_tasks:
+            halt = self._table.halt_for(job)
+            for part in open_parts(job):
+                self._outbox.add(Stop(part, halt))
+                self.agenda.left -= COST_OF_PART
+        else:
+            self.hold(job, at)
         if job.attributes.nested:
             self.closings.close(self._table.nested[job.id], at)
 

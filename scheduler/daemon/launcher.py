@@ -48,7 +48,8 @@ class Launcher:
         self._post, self._restored = post, restored
         self._shared_files.restore(jobs, restored)
         await self._router.open(self._on_report)
-        starts = [(job, self._table.start_of(job)) for job in jobs if job.open_ranks]
+        on_nodes = jobs if self._table.runs_tasks else ()
+        starts = [(job, self._table.start_of(job)) for job in on_nodes if job.open_ranks]
         launches = {job: self._launch_of(start) for job, start in starts if self._may_start(job)}
         unstarted = (launch for job, launch in launches.items() if not job.started)
         hostfiles = await self._router.reread_hostfiles(unstarted)
@@ -66,9 +67,6 @@ class Launcher:
 
     def launch(self, start: Start) -> None:
         job = start.job
-        if runner := self._router.null_runner:
-            runner.hold(events.open_parts(job), _limit_of(job))
-            return
         if len(job.open_ranks) > 1:
             self._barriers.expect(events.open_parts(job))
         launch = self._launch_of(start)

@@ -10,7 +10,7 @@ from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.events import GpuDrained, NodeDrained
+from skerry.scheduler.model.events import GpuDrained, NodeDrained, PartFailed, open_parts
 from skerry.scheduler.model.job import Job, JobState, ending_of
 from skerry.scheduler.queue import backoff
 from skerry.scheduler.queue.dependencies import jobs_among
@@ -40,6 +40,10 @@ def recover(
     elif is_local:
         _follow_renaming(running, cluster)
     core.restore(stored, now)
+    for job in () if core.table.runs_tasks else running:  # Else their nodes say what is lost.
+        if job.open_ranks and (job.is_restored or is_displaced(job, core.table)):
+            note = "its grant could not be taken back"
+            core.handle(PartFailed(open_parts(job)[0], now, "lost", note))
     return stored.jobs
 
 

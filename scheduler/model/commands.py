@@ -116,7 +116,7 @@ class Recall(Struct, frozen=True):
 
 
 class NoteStart(Struct, frozen=True):
-    """Count a successor's attempt, which its node has launched."""
+    """Count an attempt that needs no launch: a successor's, or one that runs no task."""
 
     job: JobSnapshot
     cluster: Cluster

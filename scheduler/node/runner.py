@@ -9,11 +9,10 @@ answered like any other, or by one `PartReturned`, which is never repeated.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model import events
-from skerry.scheduler.model.events import PartEnded, PartFailed, PartKey, PartStarted, Report
+from skerry.scheduler.model.events import PartKey, Report
 from skerry.scheduler.model.parts import USUAL_HALT, Halt, Lines, Live, NodeLaunch, unenforced
 from skerry.scheduler.model.views.nodes import Enforcement
 
@@ -119,56 +118,7 @@ class Runner:
 
 
 class NullRunner(Runner):
-    """Starts nothing, and so needs no launch. Each part holds its grant for the job's duration."""
-
-    def __init__(self, clock: Clock) -> None:
-        super().__init__()
-        self._now = clock.wall
-        self._ends: dict[PartKey, float] = {}  # by the event loop's clock
-        # Parts that end together share a timer, as do those of a wide job or a run of equal ones.
-        self._timers: dict[float, tuple[asyncio.Handle, dict[PartKey, None]]] = {}
+    """Is given no part, since the core itself starts and ends jobs that run no task."""
 
     async def open(self, report: Callable[[Report], None], *, waits: bool = False) -> None:
         self._report = report
-        self._loop = asyncio.get_running_loop()
-
-    async def close(self) -> None:
-        for timer, _ in self._timers.values():
-            timer.cancel()
-
-    def hold(self, parts: Iterable[PartKey], seconds: float) -> None:
-        """Report that the parts have ended, after so long."""
-        end = self._loop.time() + seconds
-        if end not in self._timers:
-            self._timers[end] = self._loop.call_later(seconds, self._end, end), {}
-        ending = self._timers[end][1]
-        for part in parts:
-            self._ends[part], ending[part] = end, None
-
-    def adopt(self, part: PartKey, launch: NodeLaunch | None, started: float | None) -> None:
-        now = self._now()
-        if launch is None:
-            self._report_soon(PartFailed(part, now, "lost", "its grant could not be taken back"))
-            self._report_soon(PartEnded(part, now, None))
-        elif started is None:  # An older release has allocated it, but not stored its start.
-            self._report_soon(PartStarted(part, now))
-            self.hold([part], launch.jobspec.duration)
-        else:
-            self.hold([part], max(started + launch.jobspec.duration - now, 0))
-
-    def stop(self, part: PartKey, how: Halt = USUAL_HALT) -> None:
-        if (end := self._ends.pop(part, None)) is not None:
-            timer, ending = self._timers[end]
-            del ending[part]
-            if not ending:
-                timer.cancel()
-                del self._timers[end]
-            self._report_soon(PartEnded(part, self._now(), None))
-
-    def _report_soon(self, report: Report) -> None:
-        self._loop.call_soon(self._report, report)
-
-    def _end(self, end: float) -> None:
-        for part in self._timers.pop(end)[1]:
-            del self._ends[part]
-            self._report(PartEnded(part, self._now(), 0))

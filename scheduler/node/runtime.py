@@ -109,7 +109,7 @@ class NodeRuntime:
                 is_recorded=is_recorded,
                 on_trouble=self._publish,
             )
-        self.runner = runner or NullRunner(clock)
+        self.runner = runner or NullRunner()
         self._gpus = GpuWatch(
             self.runner,
             ignored_xids=options.ignore_xids,

@@ -36,7 +36,6 @@ from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Li
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import layout, output
 from skerry.scheduler.node.launch.layout import hostfile_path, split
-from skerry.scheduler.node.runner import NullRunner
 from skerry.scheduler.node.runtime import NodeRuntime
 from skerry.scheduler.node.shepherd.output import Limit
 
@@ -66,10 +65,8 @@ class Router:
         self.output = OutputCollector(runtime.state)
         self._runtime, self._registry, self._jobs = runtime, registry, jobs
         self._max_output, self.clock = max_output, clock
-        self._runs_tasks = runtime.role.runs_tasks
-        self.null_runner = runtime.runner if isinstance(runtime.runner, NullRunner) else None
         # Where no task is run, no agent is needed to hold a grant.
-        self._remote: Mapping[int, nodes.RemoteNode] = registry.by_rank if self._runs_tasks else {}
+        self._remote = registry.by_rank if runtime.role.runs_tasks else {}
         self._staged: dict[PartKey, asyncio.Task[None]] = {}  # that no node has been told to start
         self._pairs = nodes.LastEncoded()
         self._loop = asyncio.get_running_loop()
@@ -229,8 +226,6 @@ class Router:
         return self._remote.get(rank, self.local)
 
     def _split(self, launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
-        if not self._runs_tasks:
-            return layout.split_without_tasks(launch)
         grants = launch.allocation.grants
         if grants[-1].rank not in self._remote:  # Agents' ranks come last.
             return split(launch, hostfile)
@@ -246,7 +241,7 @@ class Router:
         """Return, by rank, the launches that need nothing to be done first."""
         if len(launch.hosts) == 1:  # whose tasks a hostfile cannot number otherwise
             launch = layout.without_hostfile(launch)
-        elif hostfile is None and hostfile_path(launch) and self._runs_tasks:
+        elif hostfile is None and hostfile_path(launch):
             return {}
         elif output.shares_files(launch):  # to which other nodes may be writing already
             launch = replace(launch, appends=output.STREAMS)

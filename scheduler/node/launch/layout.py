@@ -63,12 +63,6 @@ def split(launch: Launch, hostfile: str = "") -> list[NodeLaunch]:
     return _cut(launch, layouts)
 
 
-def split_without_tasks(launch: Launch) -> list[NodeLaunch]:
-    """Return a launch for each grant that starts nothing, and so cannot fail."""
-    nodes = len(launch.hosts)
-    return _cut(launch, [NodeTaskLayout(node, nodes, 0, (), ()) for node in range(nodes)])
-
-
 def without_hostfile(launch: Launch) -> Launch:
     """Return the launch with the same tasks on each node, numbered in blocks."""
     if not hostfile_path(launch):

@@ -1,4 +1,4 @@
-"""With `--exec none` a job starts as it is allocated, and jobs that end together share a timer."""
+"""With `--exec none` a job starts as it is allocated, and the core ends it when its time is up."""
 
 import random
 
@@ -78,3 +78,17 @@ def test_runs_of_equal_jobs_are_placed_and_logged_as_if_nodes_had_launched_each(
 
     for one, other in zip(ours, theirs, strict=True):
         assert log_of(held, one) == log_of(launched, other)
+
+
+def test_a_job_ends_on_time_across_a_restart_and_a_step_of_the_clock(in_process):
+    rig = in_process(nodes=3, scripted=False, exec="none")
+    wide, canceled = submit(rig, {"nodes": 2, "duration": 60}, {"nodes": 1, "duration": 60})
+    rig.time.advance(20)
+    rig.restart(kill=True)
+    rig.time.step(3600)
+    rig.cancel(canceled)
+
+    rig.time.advance(39)
+    assert rig.states(wide, canceled) == ["RUN", "CANCELED"]
+    rig.time.advance(2)
+    assert rig.states(wide) == ["COMPLETED"] and not rig.core.scheduler.resources.held
