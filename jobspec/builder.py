@@ -42,6 +42,7 @@ def build(
     preemptible_after: float | None = None,
     nested: bool = False,
     no_wait: bool = False,
+    ports: Iterable[str] = (),
 ) -> dict[str, Any]:
     """Return a version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
 
@@ -96,6 +97,7 @@ def build(
         "preemptible-after": preemptible_after,
         "nested": nested or None,
         "no-wait": no_wait or None,
+        "ports": several(ports) or None,
     }
     system = {"duration": 0 if duration == math.inf else duration or 0} | {
         key: value for key, value in optional.items() if value is not None

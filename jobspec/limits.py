@@ -29,6 +29,7 @@ IDS = 1 << 20  # in one idset, and the highest id in a mask
 HOSTS = 1 << 18  # in one hostlist or constraint, and the highest rank that a constraint names
 CPU_NUMBER = 8191  # the highest that Linux can be built for
 AFFINITY_MAP_IDS = 1 << 14  # over all its entries
+PORTS = 16  # of one job
 RETRIES = 1000
 RETRY_DELAY = 7 * 86400  # seconds
 

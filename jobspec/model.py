@@ -137,6 +137,7 @@ class _JobspecFields(NamedTuple):
     grace: float | None = None  # seconds from the signal that stops it to SIGKILL
     login_environment: bool = False  # whether `environment` is laid over a login's
     waits: bool = False  # for the jobs of its instance, once its script has exited with 0
+    ports: tuple[str, ...] = ()  # their names
 
 
 class Jobspec(_JobspecFields):

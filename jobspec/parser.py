@@ -20,6 +20,7 @@ from skerry.jobspec.errors import Fault, JobspecError, likely, located, pointer_
 from skerry.jobspec.files import check_path, read_files
 from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
 from skerry.jobspec.notes import Notes
+from skerry.jobspec.ports import read_ports
 from skerry.jobspec.request import read_layout
 from skerry.jobspec.shell import OPTIONS, read_shell_options
 from skerry.jobspec.tasks import read_tasks
@@ -49,6 +50,7 @@ _SHORT_ORIGINS = {
     "/attributes/system/dependencies": "/dependencies",
     "/attributes/system/cwd": "/cwd",
     "/attributes/system/no-wait": "/no_wait",
+    "/attributes/system/ports": "/ports",
     "/attributes/system/retry-delay": "/retry_delay",
     "/attributes/system/job/name": "/name",
     **{f"/attributes/system/shell/options/{key}": f"/{key}" for key in _SHELL_KEYS},
@@ -152,6 +154,8 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
         shell = shell._replace(per_resource=None, taskmap=None, exit_timeout=inf)
     cwd = read_cwd(system["cwd"]) if "cwd" in system else None
     environment = read_environment(system["environment"]) if "environment" in system else None
+    waits = workflow.read_waiting(system, nested, notes)
+    ports = read_ports(system["ports"], notes) if "ports" in system else ()
     spec = Jobspec(
         dumps(document) if any(map(compact.__contains__, _SECRETS)) else compact,
         request,
@@ -171,7 +175,8 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
         get("preemptible-after"),
         grace,
         get("login-environment", False),
-        waits=workflow.read_waiting(system, nested, notes),
+        waits,
+        ports,
     )
     if strict_v1:
         _check_strict_v1(document)

@@ -103,6 +103,7 @@ _JOB: JobView = {
     "attempt": 1,
     "stdout_path": None,
     "stderr_path": None,
+    "ports": {},
 }
 _EVENT = EventView(
     job="f2B7xYz", timestamp=1893456001.5, name="start", context={}, job_name="train", user="ada"

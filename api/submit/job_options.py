@@ -77,6 +77,7 @@ _JOB = group(
         "those of --input and --error take tags too (default: it is kept with the job)",
     ),
     Option("--error FILE", "send stderr to a file of its own (default: as for stdout)"),
+    _repeated("--port NAME", "a free TCP port, in SKERRY_PORT_NAME (default: none)"),
     Option("-l --label-io", "start each line with its task's rank"),
     _repeated("-o --setopt KEY[=VALUE]", "such as cpu-affinity=per-task (default VALUE: 1)"),
     setattr=[],
@@ -198,7 +199,7 @@ def _flag(name: str) -> str:
 
 
 def _settings(args: argparse.Namespace) -> Document:
-    settings = {"name": args.job_name, "shell_options": _shell_options(args)}
+    settings = {"name": args.job_name, "shell_options": _shell_options(args), "ports": args.port}
     if args.time_limit is not None:
         settings["duration"] = parsed_later(args, "-t", duration.parse_limit, args.time_limit)
     if args.requires:

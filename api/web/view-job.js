@@ -163,8 +163,12 @@ function detailsPanel(job, ties) {
   );
   if (ties.more_dependencies)
     dependencies.push(h("span.quiet", `and ${number(ties.more_dependencies)} more`));
+  const ports = Object.entries(job.ports).map(([name, { node, port }]) =>
+    h("span", `${name} at `, h("code", `${node}:${port}`)),
+  );
   const rows = [
     ["Command", job.command && h("code.command", job.command.map(quoted).join(" "))],
+    ["Ports", list(ports)],
     ["User", filter("user", job.user)],
     ["Queue", job.queue && filter("queue", job.queue)],
     ["Tags", list(job.tags.map((tag) => filter("tag", tag)))],

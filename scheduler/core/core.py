@@ -22,7 +22,13 @@ from skerry.scheduler.core.transitions import COST_OF_PART, Transitions
 from skerry.scheduler.match.resources import name_of
 from skerry.scheduler.model import events
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.commands import Forget, RecordDrain, RecordFailure, RecordUndrain
+from skerry.scheduler.model.commands import (
+    Forget,
+    RecordDrain,
+    RecordFailure,
+    RecordPorts,
+    RecordUndrain,
+)
 from skerry.scheduler.model.events import PartKey, open_parts
 from skerry.scheduler.model.job import Failure, Job, JobState, Memo, Outcome
 from skerry.scheduler.model.reason import Reason, code_of_exception
@@ -341,6 +347,9 @@ class Core:
             case events.PartStarted():
                 if not job.started:
                     self._transitions.start(job, event.at)
+                if event.ports:
+                    node = self.table.cluster.nodes[event.part.rank].name
+                    self.outbox.add(RecordPorts(job.id, node, event.ports))
             case events.PartFailed():
                 self._on_failed(job, event)
             case events.ScriptEnded():

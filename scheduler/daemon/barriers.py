@@ -2,7 +2,8 @@
 
 A barrier is two rounds: an even one for the exchange, and an odd one that releases the tasks (see
 `node.shepherd.pmi`). Nothing is stored. After a reconnection each part repeats its latest round,
-with what it put; the parts are never more than one round apart, so that is enough.
+with what it put; the parts are never more than one round apart, so that is enough. A job's ports
+are exchanged in the same way, before its tasks start.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,12 @@ from msgspec.structs import replace
 
 from skerry.scheduler.model.events import PartAtBarrier, PartEnded, PartFailed, PartKey, Report
 from skerry.scheduler.node.shepherd.linux import describe
-from skerry.scheduler.node.shepherd.protocol import MPI_ABORT, MPI_FAILURE, WHILE_OTHERS_WAIT
+from skerry.scheduler.node.shepherd.protocol import (
+    MPI_ABORT,
+    MPI_FAILURE,
+    PORT_ROUNDS,
+    WHILE_OTHERS_WAIT,
+)
 
 Pass = Callable[[PartKey, int, dict[str, str]], None]
 
@@ -51,7 +57,7 @@ class _Gathering:
         self.open, self._pass, self._now = set(parts), release, now
         self._parties = 0
         self._rounds: dict[int, dict[PartKey, dict[str, str]]] = {}  # whose latest each is
-        self._passed = -1  # the latest round that is complete
+        self._passed = PORT_ROUNDS[0] - 1  # the latest round that is complete
         self._pairs: dict[str, str] = {}  # its outcome
         self._first_status: int | None = None
         self._has_failed = False
@@ -74,7 +80,8 @@ class _Gathering:
 
     def _arrive(self, report: PartAtBarrier) -> None:
         self._leave(report.part)
-        self._parties = report.parties
+        if not report.number % 2:  # A late repeat may be of a barrier with other parties.
+            self._parties = report.parties
         self._rounds.setdefault(report.number, {})[report.part] = report.pairs
         if report.number == self._passed:  # it has missed the answer
             self._pass(report.part, report.number, self._pairs)

@@ -126,7 +126,8 @@ class Launcher:
                 status = int(report.pairs["status"])
                 self._post(events.ScriptEnded(report.part, self._now(), status))
                 return
-            if (job := self._table.active.get(report.part.job)) and not job.uses_mpi:
+            job = self._table.active.get(report.part.job)
+            if job and not job.uses_mpi and report.number >= 0:  # The others are for its ports.
                 self._post(report)
         elif isinstance(report, events.PartReturned):
             self._redirected.pop(report.part.job, None)

@@ -32,6 +32,7 @@ from skerry.jobspec import limits
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parser import parse
+from skerry.jobspec.ports import is_port_name
 from skerry.scheduler.fleet.link import Message, ProtocolError, decode, encode
 from skerry.scheduler.model import events
 from skerry.scheduler.model.events import PartKey, Report
@@ -40,6 +41,7 @@ from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.local import ERRAND_SECONDS
 from skerry.scheduler.node.runtime import NodeRuntime
+from skerry.scheduler.node.shepherd.protocol import PORT_ROUNDS
 from skerry.scheduler.options import Options
 
 VERSION = 2
@@ -260,7 +262,7 @@ class Recall(Order):
 class PassBarrier(Order):
     """Releases the part from a round of a barrier."""
 
-    number: Count
+    number: int
     pairs: Raw  # encoded once for all of the job's nodes
 
     def apply(self, node: NodeRuntime) -> None:
@@ -494,14 +496,19 @@ _decoder_of = cache(Decoder)
 def _is_possible(report: Report) -> bool:
     """Return whether its numbers are ones that the core and the store can take."""
     match report:
-        case events.PartStarted() | events.PartNoted() | events.PartBegan() | events.PartReturned():
+        case events.PartNoted() | events.PartBegan() | events.PartReturned():
             return True
+        case events.PartStarted(ports=ports):
+            return not ports or (
+                len(ports) <= limits.PORTS
+                and all(is_port_name(name) and 0 < port <= 0xFFFF for name, port in ports.items())
+            )
         case events.PartFailed(bad_cpus=cpus):
             return len(cpus) <= limits.CPU_NUMBER + 1 and _are_counts(*cpus)
         case events.PartAtBarrier():
             said = report.pairs.get("status", "") if report.is_scripts_end else "0"
             is_status = said.isdecimal() and len(said) < 6 and _is_wait_status(int(said))
-            return is_status and _are_counts(report.number, report.parties)
+            return is_status and _are_counts(report.number - PORT_ROUNDS[0], report.parties)
         case events.PartEnded():
             cpu_seconds, memory = report.usage or (0, 0)
             is_sound = _is_wait_status(report.status or 0) and 0 <= cpu_seconds <= 1e15

@@ -5,7 +5,7 @@ Structs, which are made ten times as fast as frozen dataclasses. Being in no cyc
 every job has are kept from the garbage collector.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -53,6 +53,14 @@ class RecordAttempt(Struct, frozen=True):
     result: Result
     reason: Reason
     retried: int
+
+
+class RecordPorts(Struct, frozen=True):
+    """Store the TCP ports of a job's present attempt."""
+
+    job: int
+    node: str
+    ports: Mapping[str, int]
 
 
 class RecordUse(Struct, frozen=True):
@@ -143,7 +151,8 @@ class Forget(Struct, frozen=True):
 
 
 FailureFact = RecordFailure | ForgetFailures
-SimpleFact = RecordChange | RecordAttempt | RecordUse | FailureFact | RecordDrain | RecordUndrain
+JobFact = RecordChange | RecordAttempt | RecordPorts
+SimpleFact = JobFact | RecordUse | FailureFact | RecordDrain | RecordUndrain
 Fact = Record | RecordAllocation | SimpleFact
 SuccessorAction = HandOver | Recall | NoteStart
 Action = Start | Stop | Dismiss | Forget | SuccessorAction

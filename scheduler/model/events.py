@@ -87,6 +87,7 @@ class PartStarted(Struct, frozen=True):
 
     part: PartKey
     at: float
+    ports: Mapping[str, int] | None = None  # the job's, if this node has picked them
 
 
 class PartFailed(Struct, frozen=True):
@@ -114,7 +115,7 @@ class PartAtBarrier(Struct, frozen=True):
     """All of the part's tasks wait at a PMI barrier, until `pass_barrier`.
 
     The end of an instance's script is a barrier too, of no parties. It puts its wait "status", and
-    is given "words" for its output.
+    is given "words" for its output. So is the exchange of a job's ports, in rounds below 0.
     """
 
     part: PartKey

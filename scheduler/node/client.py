@@ -485,7 +485,7 @@ def _loads(line: str) -> object:
 def _as_event(report: protocol.Report) -> Report:
     key = PartKey._make(report.key)
     if isinstance(report, protocol.Started):
-        return events.PartStarted(key, report.at)
+        return events.PartStarted(key, report.at, report.ports)
     if isinstance(report, protocol.Ended):
         _, at, status, notes, usage, spooled = report
         return events.PartEnded(key, at, status, (*notes,), usage and events.Usage(*usage), spooled)

@@ -45,6 +45,7 @@ class JobViewer:
             "warnings": warnings if is_own else [],
             "stdout_path": self.output_path(job, "stdout") if has_paths else None,
             "stderr_path": self.output_path(job, "stderr") if has_paths else None,
+            "ports": job.ports if is_own else {},
         }
 
     def output_path(self, job: JobRecord, stream: StreamName) -> str | None:

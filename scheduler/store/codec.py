@@ -31,6 +31,7 @@ from skerry.scheduler.model.job import (
 from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.views.jobs import (
     PlacementView,
+    PortView,
     PublicJobFields,
     ResultName,
     StateName,
@@ -99,7 +100,8 @@ ATTRIBUTE_COLUMNS = "user, name, submissions.parent, queue, terms"
 JOB_COLUMNS = f"""
     jobspec, uid, tags, notes, {DURATION}, {URGENCY}, unheld_urgency, unconfirmed, state,
     attempt, t_submit, t_run, t_inactive, result, status, reason, usage, summary, nslots, deadline,
-    {ATTRIBUTE_COLUMNS}, grants.id, node, rank, CASE WHEN node IS NOT NULL THEN placement END
+    {ATTRIBUTE_COLUMNS}, ports,
+    grants.id, node, rank, CASE WHEN node IS NOT NULL THEN placement END
 """
 ACTIVE_COLUMNS = f"""
     jobs.id, more, jobspec, kind, is_array, state, {DURATION}, {URGENCY}, uid, t_submit, t_run,
@@ -136,6 +138,7 @@ class JobRecord(msgspec.Struct, frozen=True):
     unconfirmed: int | None  # from a restore until it is confirmed: the urgency that it then gets
     ending: Reason | None  # why it ends badly, from when that is decided
     nslots: int | None
+    ports: dict[str, PortView]  # while it runs
 
 
 class JobStatus(msgspec.Struct, gc=False):
@@ -390,4 +393,5 @@ def job_record(id: int, row: Sequence[Any], placement: list[PlacementView]) -> J
         # A job that runs on after losing output has a reason in store, but no result yet.
         ending=orjson.loads(reason) if reason and result else None,
         nslots=nslots,
+        ports=orjson.loads(row[25]) if row[25] and state != "INACTIVE" else {},
     )

@@ -211,7 +211,11 @@ class Writer:
             case commands.RecordChange(job, urgency, duration):
                 execute(_CHANGE_JOB, (urgency, duration, job))
             case commands.RecordAttempt(job):
-                execute("UPDATE jobs SET retried = ? WHERE id = ?", (fact.retried, job))
+                sql = "UPDATE jobs SET retried = ?, ports = NULL WHERE id = ?"
+                execute(sql, (fact.retried, job))
+            case commands.RecordPorts(job, node, ports):
+                where = {name: {"node": node, "port": port} for name, port in ports.items()}
+                execute("UPDATE jobs SET ports = ? WHERE id = ?", (orjson.dumps(where), job))
             case commands.RecordFailure(instance, failure):
                 execute(_SET_FAILURE, (instance, *failure))
             case commands.ForgetFailures(instance):

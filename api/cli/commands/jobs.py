@@ -218,6 +218,8 @@ def _details(client: RestClient, job: JobView) -> Iterator[tuple[str, object]]:
     yield "run time", _run_time(job)
     yield from _labelled("attempts", _attempts(client, job))
     yield from _labelled("placement", job_details.placement_lines(job["placement"]))
+    ports = (f"{name} at {at['node']}:{at['port']}" for name, at in job["ports"].items())
+    yield from _labelled("ports", ports)
     yield from _labelled("processes", job_details.process_lines(live) if live else ())
     yield from job_details.usage_rows((live or job)["usage"])
     yield "stdout", job["stdout_path"]

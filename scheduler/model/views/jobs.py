@@ -52,6 +52,13 @@ class PlacementView(TypedDict):
     properties: NotRequired[list[str]]
 
 
+class PortView(TypedDict):
+    """Where one of a job's TCP ports is."""
+
+    node: str
+    port: int
+
+
 class UsageView(TypedDict):
     """What a job has used. Null is unknown, as the figures of AMD GPUs are.
 
@@ -111,7 +118,7 @@ class PublicJobFields(TypedDict):
 
 
 class JobView(PublicJobFields):
-    """A job. Its command, warnings and paths are shown only to its owner and to admins."""
+    """A job. Its command, warnings, paths and ports are shown only to its owner and admins."""
 
     reason: Reason | None
     """Why it waits, or ended badly."""
@@ -123,6 +130,8 @@ class JobView(PublicJobFields):
     """Where it is redirected; null if the daemon keeps it."""
     stderr_path: str | None
     """Where it is redirected; null if the daemon keeps it."""
+    ports: dict[str, PortView]
+    """By their names, from when its tasks have started until it ends."""
 
 
 class JobPageView(TypedDict):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skerry.jobspec.model import Jobspec, Stream
+from skerry.jobspec.ports import port_variable
 from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import other_group, other_user, working_directory
@@ -19,7 +20,7 @@ from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.environment import THREAD_COUNTS, part_environment, set_defaults
 from skerry.scheduler.node.launch.output import Templates
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
-from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan
+from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan, port_stand_in
 
 # Adds one concern to a plan, or raises SkerryError to fail the job. Other plans may hold the same
 # lists and task variables, so it replaces those rather than change them.
@@ -49,6 +50,8 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
     if settings.enforcer and (bounds := settings.enforcer.bounds(launch)) is not None:
         plan["bounds"] = bounds
     _add_tasks(plan, launch, settings)
+    if launch.jobspec.ports:
+        _add_ports(plan, launch)
     if bootstrap := launch.layout.bootstrap:
         pmi.apply(plan, launch, bootstrap)
     for hook in settings.hooks:
@@ -134,6 +137,18 @@ def _add_tasks(plan: Plan, launch: NodeLaunch, settings: PlanSettings) -> None:
         plan["tasks"].append(task)
         if binding.threads:
             set_defaults(plan, task, dict.fromkeys(THREAD_COUNTS, str(binding.threads)))
+
+
+def _add_ports(plan: Plan, launch: NodeLaunch) -> None:
+    names, layout = launch.jobspec.ports, launch.layout
+    parties = layout.nodes if layout.size > 1 else 1
+    plan["ports"] = {"names": list(names), "picks": 0 in layout.ranks, "parties": parties}
+    values = {port_variable(name): port_stand_in(name) for name in names}
+    for environment in plan["environments"]:  # These win over the user's values.
+        for name in values:
+            environment.pop(name, None)
+    for task in plan["tasks"]:
+        set_defaults(plan, task, values)
 
 
 def _sink(stream: Stream, name: str, kept: str, templates: Templates, index: int) -> Sink:

@@ -91,10 +91,11 @@ def apply(limits: Limits) -> Limits:
 
 
 def descriptors_for(plan: Plan) -> int:
-    """Return the most that a part takes: a pipe and a file for each output, and a mailbox."""
+    """Return the most that a part takes: a pipe and a file an output, a mailbox, and its ports."""
     tasks = len(plan["tasks"])
     outputs = 2 * tasks if tasks <= FEW_TASKS else 2
-    return 2 * outputs + 1 + 2 * tasks * (("pmi" in plan) + ("lease" in plan))
+    ports = len(plan["ports"]["names"]) if "ports" in plan else 0
+    return 2 * outputs + 1 + ports + 2 * tasks * (("pmi" in plan) + ("lease" in plan))
 
 
 def most_files() -> int:

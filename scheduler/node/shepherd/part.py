@@ -28,6 +28,7 @@ from .lease import PartLease, mind
 from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now
 from .mounts import Mounts
 from .output import FLUSH_SECONDS, WRAP_UP, Dropped, OutputPump, Streams
+from .ports import Ports
 from .protocol import NODE_UNFIT, Barrier, Failed, FailureType, Key, Plan, Report
 
 _POLL = 0.1  # seconds between looks at a draining part
@@ -179,6 +180,7 @@ class Part:
         self._plan: Plan  # unless it never starts
         self._cgroup: PartCgroup | None = None
         self._pmi: pmi.Server | None = None
+        self._ports: Ports | None = None
         self._mailbox: Mailbox[spawn.Event] | None = None
         self._output = OutputPump(node.pipes, self._warn, self._hand_output_over)
         self._cleanup = Cleanup()
@@ -234,6 +236,14 @@ class Part:
 
     # WAITING and STARTING
 
+    def share_ports(self, plan: Plan, then: Callable[[], None]) -> None:
+        """Call `then` once all of the job's nodes know its ports."""
+        self._plan, self._ports = plan, Ports(plan["ports"])
+        try:
+            self._ports.share(self._reach_barrier, then)
+        except Exception as error:
+            self._on_spawn_failure(spawn_failure(error), by_starter=False)
+
     def start(self, plan: Plan, cleanup: Command | None) -> None:
         self._plan, self.tree.began = plan, now()
         self._output.spool = plan.get("spool")
@@ -274,6 +284,10 @@ class Part:
 
     def _prepare(self, streams: Streams) -> None:
         plan, node = self._plan, self._node
+        if "ports" in plan:
+            self._ports = self._ports or Ports(plan["ports"])
+            self._ports.pick()
+            self._ports.fill_in(plan["tasks"])
         node.tmpdirs.make(plan["tmpdir"])
         self.tree.tmpdir = plan["tmpdir"]
         if "bounds" in plan:
@@ -341,7 +355,8 @@ class Part:
     def _on_start(self, at: float, clock: float) -> None:
         """Report the start, and arm the time limit and its warnings."""
         self._node.health.has_worked = True
-        self._node.report(self, protocol.Started(self.key, at))
+        ports = self._ports.picked if self._ports else None
+        self._node.report(self, protocol.Started(self.key, at, ports))
         if "duration" in self._plan:
             self.alarms.set(self._on_time_limit, clock + self._plan["duration"] - now())
         for signum, due, is_own in self._plan.get("warnings", ()):
@@ -465,7 +480,10 @@ class Part:
         self._node.report(self, self.barrier)
 
     def pass_barrier(self, number: int, pairs: dict[str, str]) -> None:
-        if self.barrier and not self.barrier.parties:
+        if number in protocol.PORT_ROUNDS:
+            if self._ports:
+                self._ports.pass_barrier(number, pairs)
+        elif self.barrier and not self.barrier.parties:
             self.barrier, self._postscript = None, pairs["words"]
             self._stop_awaiting_jobs()
         elif self._pmi:
@@ -674,6 +692,8 @@ class Part:
             self._node.cgroups.give_back(self._cgroup, age, was_stopped=bool(self.stop_signal))
         if self._mailbox:
             self._mailbox.close()
+        if self._ports:
+            self._ports.close()
         if self.lease:
             self._dismiss_minder(self.lease)
             self.lease.close()

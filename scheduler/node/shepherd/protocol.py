@@ -15,7 +15,7 @@ An addition needs a new REVISION: an older shepherd then keeps its jobs, and is 
 import json
 import socket
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar, get_args
 
 VERSION = 1
@@ -27,6 +27,7 @@ FROZEN = "it was frozen while its node was out of touch with the daemon"
 # The seconds within which a successor must begin, counted from when its predecessor began, and from
 # when it was handed to its node. So a daemon that hears nothing still knows when none can any more.
 PATIENCE, SUCCESSOR_SECONDS = 0.05, 0.25
+PORT_ROUNDS = -2, -1  # of the barrier at which a job's nodes learn its ports; PMI's begin at 0
 WHILE_OTHERS_WAIT = "while others waited for it in MPI_Init or another PMI barrier"
 
 Key = tuple[int, int, int]  # job, attempt, rank
@@ -104,6 +105,18 @@ class MpsPlan(TypedDict):
     servers: dict[str, str]  # the UUIDs of each one's GPUs, by its pipe directory
 
 
+class PortsPlan(TypedDict):
+    """A job's TCP ports. The tasks' variables have a `port_stand_in` for each."""
+
+    names: list[str]
+    picks: bool  # whether this node does
+    parties: int  # the nodes that must know them
+
+
+def port_stand_in(name: str) -> str:
+    return f"<port:{name}>"  # A task's own variables hold no text of the user's.
+
+
 class Plan(TypedDict):
     """All that a shepherd needs to run one part."""
 
@@ -132,6 +145,7 @@ class Plan(TypedDict):
     has_instance: NotRequired[bool]
     pmi: NotRequired[PmiPlan]
     mps: NotRequired[MpsPlan]
+    ports: NotRequired[PortsPlan]
     lease: NotRequired[bool]  # It runs only while the node's lease does.
     # Runs as a task would before any does. If it prints anything, that is what the node lacks.
     probe: NotRequired[list[str]]
@@ -306,6 +320,7 @@ class Started(NamedTuple):
 
     key: Key
     at: float
+    ports: Mapping[str, int] | None = None  # those that it has picked
 
 
 class Failed(NamedTuple):

@@ -197,7 +197,11 @@ class Supervisor:
         elif isinstance(plan, str):
             self._add(key, self._tags.of(key)).fail("exec", plan)
         else:
-            self._queue.append((self._add(key, self._tags.of(key, leased="lease" in plan)), plan))
+            part = self._add(key, self._tags.of(key, leased="lease" in plan))
+            if "ports" in plan and plan["ports"]["parties"] > 1:
+                part.share_ports(plan, partial(self._queue.append, (part, plan)))
+            else:
+                self._queue.append((part, plan))
 
     def _start(self, part: Part, plan: Plan) -> None:
         if part.stop_signal:

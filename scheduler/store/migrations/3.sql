@@ -83,7 +83,8 @@ CREATE TABLE jobs (
     urgency INTEGER, -- with `duration`: once it has been changed
     duration REAL,
     unheld_urgency INTEGER, -- the last that it had above 0, likewise
-    unconfirmed INTEGER -- from a restore until it is confirmed: the urgency that it then gets back
+    unconfirmed INTEGER, -- from a restore until it is confirmed: the urgency that it then gets back
+    ports BLOB -- of this attempt
 );
 CREATE INDEX jobs_by_state ON jobs (CASE state WHEN 'INACTIVE' THEN result ELSE state END);
 CREATE INDEX jobs_by_end ON jobs (t_inactive) WHERE t_inactive IS NOT NULL;

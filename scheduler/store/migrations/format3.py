@@ -55,7 +55,7 @@ _ADD_JOBS = """
     ) END,
     result, status, t_run, t_inactive, grant, nullif(node, ''), nullif(rank, ''),
     nullif(deadline, 0), open_ranks, reason, notes, usage, NULL, retried, urgency, duration,
-    unheld_urgency, NULL
+    unheld_urgency, NULL, NULL
     FROM old_jobs AS old LEFT JOIN placed ON job = id AND placed.attempt = old.attempt
     WHERE id BETWEEN :first AND :last
 """

@@ -64,6 +64,13 @@ def containers_of(podman):
     return listed + [line for line in states if str(podman.parent) in line]
 
 
+def test_a_container_is_told_its_port(daemon, tmp_path):
+    job = daemon.submit(boxed("echo $SKERRY_PORT_WEB; exec sleep 600", tmp_path, ports=["web"]))
+
+    assert int(eventually(lambda: daemon.stdout(job))) == daemon.job(job)["ports"]["web"]["port"]
+    daemon.wait(daemon.cancel(job))
+
+
 def test_a_container_gets_the_jobs_variables_directories_and_input(daemon, tmp_path):
     cwd, data, unnamed = tmp_path / 'a,b:"c" d=e', tmp_path / "data", tmp_path / "unnamed"
     for directory in (cwd, data, unnamed):
