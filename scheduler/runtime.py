@@ -45,6 +45,7 @@ from skerry.scheduler.service.changes import Changes
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
+from skerry.scheduler.service.lifetime import LifetimeService
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
 from skerry.scheduler.service.page import PageService
@@ -127,6 +128,7 @@ class Runtime:
             jobs=JobService(daemon, table, store, lookup, viewer, lines, hub, changes_by),
             selections=SelectionService(daemon, reader, lookup, subscriptions, lines, changes_by),
             queues=QueueService(table, store, lookup),
+            lifetime=LifetimeService(daemon, core, clock),
         )
 
     @asynccontextmanager

@@ -46,7 +46,7 @@ async def lead(request: Request, reaper: Reaper) -> int:
         ends_at = find_end(request.environ, request.time_limit)
         home, server = await _open(request, reaper, peers, ends_at, stack)
         runtime = server.runtime
-        session = Session(request, runtime.daemon, runtime.core, reaper)
+        session = Session(request, runtime.services.lifetime, reaper)
         token = stack.enter_context(runtime.services.access.temporary_token(_TOKEN_LABEL))
         serving = asyncio.create_task(server.until_stopped())
         stack.push_async_callback(asyncio.wait_for, serving, None)
@@ -67,7 +67,7 @@ async def lead(request: Request, reaper: Reaper) -> int:
                 await asyncio.wait([complete], timeout=0.2)
                 if watching.done():
                     watching.result()
-                peers.check_late(runtime.core.scheduler.resources.down)
+                peers.check_late(runtime.services.lifetime.down)
             if session.interrupted.done():
                 return 128 + session.interrupted.result()
         _announce(request, peers, ends_at, home, server)
@@ -113,7 +113,7 @@ def _announce(
     request: Request, peers: Peers | None, ends_at: float | None, home: Home, server: Server
 ) -> None:
     """Tell the user what the instance has, how to reach it, and what goes unused."""
-    nodes, rehearsal = server.runtime.core.table.cluster.nodes, server.runtime.hub.rehearsal
+    nodes, rehearsal = server.runtime.services.lifetime.cluster.nodes, server.runtime.hub.rehearsal
     gpus = [gpu for node in nodes for gpu in node.inventory.gpus]
     amounts = counted(sum(len(node.inventory.cores) for node in nodes), "core")
     amounts += f", {counted(sum(not gpu.mig_mode for gpu in gpus), 'GPU')}"

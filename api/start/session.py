@@ -20,12 +20,9 @@ from skerry.api.start import launchers
 from skerry.api.start.launchers import ENDING_SIGNALS, OTHER_SIGNALS, WARNING_SIGNALS, Request
 from skerry.api.start.reaper import Reaper
 from skerry.api.text import counted, say
-from skerry.scheduler.core import leftovers
-from skerry.scheduler.core.core import Core
-from skerry.scheduler.daemon.daemon import Daemon
-from skerry.scheduler.model.events import InstanceEnding
 from skerry.scheduler.model.job import USUAL_GRACE
 from skerry.scheduler.node.shepherd import linux, proctrack
+from skerry.scheduler.service.lifetime import LifetimeService
 
 _Limit = tuple[int, int]  # soft and hard
 _TERMINAL = Path("/dev/tty")
@@ -103,45 +100,44 @@ class Command:
 class Session:
     """Runs the command, takes the signals, and stops the instance's jobs at the end."""
 
-    def __init__(self, request: Request, daemon: Daemon, core: Core, reaper: Reaper) -> None:
-        self._request, self._daemon, self._core, self._reaper = request, daemon, core, reaper
+    def __init__(self, request: Request, instance: LifetimeService, reaper: Reaper) -> None:
+        self._request, self._instance, self._reaper = request, instance, reaper
         self._command: Command | None = None
         self._has_cut_jobs = False  # by an interruption
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[int] = loop.create_future()  # with the command's signal
         for number in launchers.not_ignored([*ENDING_SIGNALS, *OTHER_SIGNALS]):
             loop.add_signal_handler(number, self._on_signal, number)
-        daemon.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
-        if core.table.end_of(0) < inf:
-            left = core.table.stops_at() - time.time()
+        instance.crashed.add_done_callback(lambda _: self.interrupt("the daemon has failed"))
+        if (left := instance.time_left()) < inf:
             loop.call_later(left, self.interrupt, "the allocation's time is up")
 
     def interrupt(self, why: str, number: int = signal.SIGTERM) -> None:
         if not self.interrupted.done():
             self.interrupted.set_result(number)
-            self._has_cut_jobs = bool(self._core.active)
+            self._has_cut_jobs = bool(self._instance.active)
             # At once: Slurm signals the jobs too, and their deaths must not count as failures.
-            self._daemon.post(InstanceEnding(time.time(), why))
+            self._instance.interrupt(why)
             _say(f"stopping: {why}")
 
     async def _wait_for_jobs(self, command: Command) -> bool:
         """Wait for the jobs that the command has left. Returns False if it is interrupted."""
-        active, has_said = self._core.active, False
-        if active and not self.interrupted.done():
-            _say(f"the command has ended; waiting for {counted(len(active), 'job')}")
+        instance, has_said = self._instance, False
+        if instance.active and not self.interrupted.done():
+            _say(f"the command has ended; waiting for {counted(instance.active, 'job')}")
         while not self.interrupted.done():
             if command.group:
                 command.send(0)  # It forgets its group once that is empty.
                 if not command.group:
                     self._reaper.note("group", None)
-            if not active or (self._request.keeps_state and self._is_stalled()):
-                if self._core.table.top.is_closed:  # early, for a job with a long grace
+            if not instance.active or (self._request.keeps_state and instance.is_stalled()):
+                if instance.is_closed:  # early, for a job with a long grace
                     self.interrupt("the allocation's time is up")
                 return not self.interrupted.done()
-            if not (has_said or self._request.keeps_state) and self._is_stalled():
+            if not (has_said or self._request.keeps_state) and instance.is_stalled():
                 has_said = True
                 _say(
-                    f"still waiting for {counted(len(active), 'job')} that cannot start; "
+                    f"still waiting for {counted(instance.active, 'job')} that cannot start; "
                     "`skerry jobs` in an attached shell says why"
                 )
             await asyncio.wait([self.interrupted], timeout=0.1)
@@ -161,7 +157,7 @@ class Session:
             waits = code == 0 and (self._has_cut_jobs or not self.interrupted.done())
         if waits:
             is_done = await self._wait_for_jobs(command)
-            if is_done and not self._core.active:
+            if is_done and not self._instance.active:
                 await _stop_background(command)
             worst = self._report_failures()
             code = code or (worst if is_done else 128 + self.interrupted.result())
@@ -176,61 +172,40 @@ class Session:
             async with asyncio.timeout(self._stop_timeout()):
                 await asyncio.shield(command.ended)
                 # A `skerry run` outlives its shell, and shows what its job says while it saves.
-                await self._until_jobs_are_gone()
+                await self._instance.until_idle()
                 await _until_gone(command, _OUTPUT_SECONDS)
 
     def _stop_timeout(self) -> float:
-        running = map(self._core.active.__getitem__, self._core.table.running())
-        return max([USUAL_GRACE, *(job.attributes.grace or 0 for job in running)]) + _SPARE_SECONDS
+        return self._instance.longest_grace() + _SPARE_SECONDS
 
     async def end(self) -> None:
         """Stop the jobs that are left, and tell the user what becomes of them."""
-        active, unfinished = self._core.active, len(self._core.active)
-        stopping = asyncio.create_task(self._stop_jobs())
-        either = stopping, self._daemon.crashed
+        instance, unfinished = self._instance, self._instance.active
+        stopping = asyncio.create_task(instance.end("the command of skerry start ended"))
+        either = stopping, instance.crashed
         await asyncio.wait(either, timeout=self._stop_timeout(), return_when=FIRST_COMPLETED)
         stopping.cancel()
-        if self._request.keeps_state and active:
-            jobs = counted(len(active), "unfinished job")
+        if self._request.keeps_state and instance.active:
+            jobs = counted(instance.active, "unfinished job")
             _say(f"the next start with --state {self._request.settings.state} takes over {jobs}")
         elif unfinished and not self._request.keeps_state and not self.interrupted.done():
             _say(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
 
-    async def _stop_jobs(self) -> None:
-        await self._daemon.apply(InstanceEnding(time.time(), "the command of skerry start ended"))
-        await self._until_jobs_are_gone()
-
-    async def _until_jobs_are_gone(self) -> None:
-        core = self._core
-        while any(
-            rank not in core.scheduler.view.resources.down
-            for job in core.table.running()
-            for rank in core.active[job].open_ranks or ()
-        ):
-            await asyncio.sleep(0.01)
-
-    def _is_stalled(self) -> bool:
-        """Whether nothing runs, and what waits is held, or too long, big or late to start."""
-        core = self._core
-        due = core.next_tick()
-        is_quiet = due is None or due > core.table.end_of(0)
-        # A node that was unfit to start a job may be well again in a moment.
-        return is_quiet and not any(job.allocation or job.is_void for job in core.active.values())
-
     def _report_failures(self) -> int:
         """Name the failed jobs, whose history may be about to go. Returns the worst exit code."""
-        failures = leftovers.counted((self._core.table.top.failures or {}).values())
-        if failures:
-            hint = "" if self._request.keeps_state else "; --state keeps history and output"
-            _say(leftovers.describe_failures(failures) + hint)
-        return max((failure.exit_code for failure in failures), default=0)
+        worst, words = self._instance.verdict()
+        if words:
+            _say(
+                words + ("" if self._request.keeps_state else "; --state keeps history and output")
+            )
+        return worst
 
     def _on_signal(self, number: signal.Signals) -> None:
         is_ours = not self._command and number in (signal.SIGINT, signal.SIGQUIT)
         if is_ours or number in ENDING_SIGNALS:
             self.interrupt(f"skerry start got {number.name}", number)
         elif number in WARNING_SIGNALS:
-            self._daemon.warn_all(int(number))
+            self._instance.warn_all(int(number))
             if self._command:
                 self._command.warn(number)
         elif self._command:

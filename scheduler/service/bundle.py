@@ -5,6 +5,7 @@ from typing import NamedTuple
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
+from skerry.scheduler.service.lifetime import LifetimeService
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
 from skerry.scheduler.service.page import PageService
@@ -25,3 +26,4 @@ class Services(NamedTuple):
     events: EventService
     operations: OperationsService
     page: PageService
+    lifetime: LifetimeService
