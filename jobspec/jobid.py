@@ -9,6 +9,8 @@ _DIGITS = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _DIGIT_VALUES = {digit: value for value, digit in enumerate(_DIGITS)}
 _PAIRS = [high + low for high in _DIGITS for low in _DIGITS]  # halves the divisions
 _TIMESTAMP_SHIFT = 24
+# The lowest bits count on from one millisecond to the next, since Python's tables hash by those.
+_SEQUENCE = 1 << 22
 
 _FORMS = (
     rf"[fƒ](?P<f58>[{_DIGITS}]{{1,11}})"
@@ -68,4 +70,4 @@ def to_dothex(id: int) -> str:
 
 def next_id(previous: int, ms_since_start: int) -> int:
     """Return an id above `previous`, even if the clock steps back or ids run out."""
-    return max(previous + 1, ms_since_start << _TIMESTAMP_SHIFT)
+    return max(previous + 1, ms_since_start << _TIMESTAMP_SHIFT | (previous + 1) % _SEQUENCE)
