@@ -7,6 +7,7 @@ So these can go with the last of those jobs, and a start need not count their us
 
 import sqlite3
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -45,7 +46,7 @@ def encode(
         node, rank = placement[0]["node"], placement[0]["rank"]
         placement = [placement[0] | {"node": "", "rank": 0}]
         record = record | {"nodes": [[[], record["nodes"][0][1]]]}
-    documents = msgspec.json.encode(placement), msgspec.json.encode(record)
+    documents = msgspec.json.encode(_folded(placement)), msgspec.json.encode(record)
     return (
         StoredGrant(nslots, size.cores, size.gpus, *documents),
         node,
@@ -53,10 +54,22 @@ def encode(
     )
 
 
+def _folded(placement: Sequence[PlacementView]) -> list[object]:
+    """Return the entries, with only the node of each that is otherwise like the one before it."""
+    folded: list[object] = [*placement[:1]]
+    for before, entry in pairwise(placement):
+        where = {"node": entry["node"], "rank": entry["rank"]}
+        folded.append(where if {**before, **where} == entry else entry)
+    return folded
+
+
 def decode_placement(stored: bytes | None, node: str | None, rank: int) -> list[PlacementView]:
     if stored is None:
         return []
     placement: list[PlacementView] = orjson.loads(stored)
+    for position in range(1, len(placement)):
+        if "cores" not in placement[position]:
+            placement[position] = placement[position - 1] | placement[position]
     if node is not None:
         placement[0]["node"], placement[0]["rank"] = node, rank
     return placement
