@@ -268,7 +268,7 @@ class Daemon:
         new = self._decide(may_start=not (trouble or core.outbox))
         commands = core.outbox.commands()
         try:
-            if new or commands:
+            if new or commands or self._timebase.is_moving:
                 self._commit(commands, has_new_jobs=bool(new))
         except StoreError as error:
             self.counters.failed_commits += 1
@@ -291,7 +291,7 @@ class Daemon:
             resolve((each for each, ticket in waiters if not (ticket and ticket.open)), None)
         for notify in self.on_commit:
             notify()
-        if self._unheard or core.is_behind:
+        if self._unheard or core.is_behind or (self._timebase.is_moving and not trouble):
             return 0
         tick = core.next_tick()
         return None if tick is None or trouble else tick - self._timebase.now()
@@ -365,6 +365,8 @@ class Daemon:
 
     def _commit(self, commands: Sequence[Command], *, has_new_jobs: bool) -> None:
         def write() -> None:
+            if self._timebase.is_moving:
+                self._timebase.move_some(c.job.id for c in commands if isinstance(c, Record))
             if has_new_jobs:
                 self._submissions.write()
             self._command_writer.write(commands)

@@ -5,12 +5,17 @@ the machine stays up that can be told between starts too. The times of active jo
 much, as if the clock had always been so: no wait, limit or run time changes. Ended jobs keep their
 times, and the steps are listed so that their true ages can be worked out. The gap across a reboot
 is listed too: only the wall clock vouches for it, so it makes no job older.
+
+The stored jobs move a few thousand a commit, and each before anything more is stored of it. A
+setting names those that are still to, so that the next start can finish.
 """
 
 import logging
 from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 
 import orjson
@@ -22,18 +27,21 @@ from skerry.scheduler.model.eventlog import as_lines
 from skerry.scheduler.store import appends
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.reader import Reader
-from skerry.scheduler.store.rows import IS_ACTIVE
+from skerry.scheduler.store.rows import IS_ACTIVE, Span, as_json
 from skerry.scheduler.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
-_CALIBRATION = "clock"  # the name of a setting
+_CALIBRATION, _UNMOVED = "clock", "unmoved"  # the names of settings
+_MOVED_AT_ONCE = 2000  # rows, which take some 12 ms
 
 _LEAST_STEP = 0.5  # seconds; smaller ones add up, and slewing moves both clocks alike
 _LONGEST_OUTAGE = 10 * 365 * 86400  # A longer gap across a reboot is a clock that was not set.
 # An id has room for 17 years of milliseconds. Beyond that, ids count up one by one.
 _LAST_MILLISECOND = 2**39 - 2**20
 _ACTIVE = f"SELECT id FROM jobs WHERE {IS_ACTIVE}"
+_LISTED = "(SELECT value FROM json_each(:jobs))"
+_NEWEST = f"SELECT id, {IS_ACTIVE} FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id DESC LIMIT ?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +65,15 @@ class Timebase:
     def __init__(self, database: Database, clock: Clock) -> None:
         self._clock = clock
         self._db, self._reader, self._writer = database, Reader(database), Writer(database)
+        while self._unmoved()[1]:
+            database.transact(lambda: self.move_some(()))
+        self.is_moving = False  # Some stored jobs may still have to follow the last step.
         stored = self._reader.setting(_CALIBRATION)
         self._calibration = self._resume(_Calibration(**orjson.loads(stored)) if stored else None)
         self._last_step = 0.0
         with suppress(StoreError):  # A daemon that cannot write can still stop jobs.
             self.save()
-        self.follow()
+        self.follow(at_once=True)
 
     def step(self) -> float:
         """Return what the wall clock has jumped by, and the store has not followed; mostly 0."""
@@ -94,23 +105,45 @@ class Timebase:
             return moved
         return min(max(moment, earliest), now)
 
-    def follow(self) -> float:
-        """Move the stored times by the step, and return it. Return 0 if that cannot be written."""
-        if not (by := self.step()):
+    def follow(self, *, at_once: bool = False) -> float:
+        """Begin to move the stored times by the step, and return it; or 0, if that must wait."""
+        if self.is_moving:
+            self.is_moving = bool(self._unmoved()[1])
+        if self.is_moving or not (by := self.step()):
             return 0.0
         before = self._calibration
         after = before.after_step(by, self._reader.last_seq())
         self._calibration = replace(after, offset=before.offset + by, id_epoch=before.id_epoch + by)
         try:
-            self._db.transact(lambda: self._move(by), may_use_reserve=False)
+            begin = partial(self._begin_move, by, at_once)
+            self.is_moving = self._db.transact(begin, may_use_reserve=False)
         except StoreError:
             self._calibration = before
             return 0.0
         self._last_step = by
         way = "forwards" if by > 0 else "backwards"
-        message = "the clock has stepped %s by %s; the times of active jobs have moved with it"
+        message = "the clock has stepped %s by %s; the times of active jobs move with it"
         log.warning(message, way, duration.describe(abs(by)), extra={"event": "clock_stepped"})
         return by
+
+    def move_some(self, changing: Iterable[int]) -> bool:
+        """In a transaction, move the jobs that it is about to store, and some others.
+
+        Return whether any are left.
+        """
+        by, spans = self._unmoved()
+        jobs, left = [job for job in sorted(changing) if _take(spans, job)], _MOVED_AT_ONCE
+        self._writer.split_runs(jobs)
+        while spans and left > 0:
+            first, last = spans.pop()
+            rows = self._db.execute(_NEWEST, (first, last, left)).fetchall()
+            jobs += (id for id, is_active in rows if is_active)
+            if len(rows) == left and first < rows[-1][0]:
+                spans.append((first, rows[-1][0] - 1))
+            left -= max(len(rows), 1)
+        self._move(jobs, by)
+        self._writer.set_setting(_UNMOVED, orjson.dumps((by, spans)))
+        return bool(spans)
 
     def save(self) -> None:
         """Store the present time, which the next start takes for the latest that was seen."""
@@ -143,22 +176,45 @@ class Timebase:
         logged = appends.entries_of(appends.latest_lines(self._db, since))
         return max(times + [entry["timestamp"] for entry in logged])
 
-    def _move(self, by: float) -> None:
+    def _unmoved(self) -> tuple[float, list[Span]]:
+        """Return the last step, and the ids of the jobs that have still to follow it, in order."""
+        by, spans = orjson.loads(self._reader.setting(_UNMOVED) or "[0, []]")
+        return by, list(map(tuple, spans))
+
+    def _begin_move(self, by: float, at_once: bool) -> bool:
+        self._db.execute("UPDATE recent_use SET at = at + ?", (by,))
+        self._writer.set_setting(_UNMOVED, orjson.dumps((by, [(0, self._reader.last_job_id())])))
+        self._write()
+        while (is_moving := self.move_some(())) and at_once:
+            pass
+        return is_moving
+
+    def _move(self, jobs: Sequence[int], by: float) -> None:
         def moved(lines: bytes) -> bytes:
             for entry in (entries := appends.entries_of(lines)):
                 entry["timestamp"] += by
             return as_lines(entries)
 
+        values = {"by": by, "jobs": as_json(jobs)}
         times = "t_submit = t_submit + :by, t_run = t_run + :by, deadline = deadline + :by"
         for change in (
-            f"jobs SET {times} WHERE {IS_ACTIVE}",
-            f"attempts SET t_run = t_run + :by, t_end = t_end + :by WHERE job IN ({_ACTIVE})",
-            "recent_use SET at = at + :by",
+            f"jobs SET {times} WHERE id IN {_LISTED}",
+            f"attempts SET t_run = t_run + :by, t_end = t_end + :by WHERE job IN {_LISTED}",
         ):
-            self._db.execute(f"UPDATE {change}", {"by": by})
-        logged = self._db.execute(f"SELECT seq FROM appends WHERE job IN ({_ACTIVE})")
+            self._db.execute(f"UPDATE {change}", values)
+        logged = self._db.execute(f"SELECT seq FROM appends WHERE job IN {_LISTED}", values)
         appends.rewrite(self._db, [seq for (seq,) in logged], moved)
-        self._write()
+
+
+def _take(spans: list[Span], job: int) -> bool:
+    """Take the job out of the spans, and return whether it was in one."""
+    position = bisect_left(spans, (job + 1,)) - 1
+    if position < 0 or spans[position][1] < job:
+        return False
+    first, last = spans[position]
+    parts = (first, job - 1), (job + 1, last)
+    spans[position : position + 1] = [part for part in parts if part[0] <= part[1]]
+    return True
 
 
 def _offset(clock: Clock) -> float:

@@ -191,6 +191,14 @@ class Writer:
         if logged:
             appends.add(self._db, logged)
 
+    def split_runs(self, jobs: Sequence[int]) -> None:
+        """Give each of these sorted jobs a row of its own."""
+        rows = self._rest_of_runs(jobs)
+        found = self._db.execute(_RUNS_WITH, {"spans": as_spans(idset.runs(jobs))})
+        for _, _, *shared, first, last in found:
+            rows += ((job, 0, *shared) for job in range(first, last + 1))
+        self._db.executemany(_SET_RUN, rows)
+
     def _rest_of_runs(self, jobs: Sequence[int]) -> list[tuple[object, ...]]:
         """Return rows for what is left of the runs that these jobs are in, without them."""
         rest: list[tuple[object, ...]] = []

@@ -2,7 +2,9 @@
 
 import pytest
 
-from skerry.scheduler.model.events import PartEnded
+from skerry.scheduler.model.events import JobCanceled, JobChanged, PartEnded
+from skerry.scheduler.store import timebase
+from skerry.scheduler.store.appends import entries_of
 from tests.virtual_time import START
 
 STEPS = [-30 * 86400, -3600, 3600, 30 * 86400]
@@ -57,6 +59,41 @@ def test_a_step_that_cannot_be_stored_is_followed_once_it_can(in_process):
     rig.mend_disk()
     rig.time.advance(1)
     assert rig.stored(job)["t_run"] == rig.core.active[job].t_run == START + 3600
+
+
+@pytest.mark.parametrize("commits", [1, 3, 100], ids=["killed soon", "killed later", "alive"])
+def test_each_job_moves_once_whatever_happens_during_the_move(in_process, monkeypatch, commits):
+    monkeypatch.setattr(timebase, "_MOVED_AT_ONCE", 2)
+    rig = in_process()
+    rig.nodes.end(ended := rig.submit())
+    jobs = [rig.submit(retries=1, retry_delay=9000) for _ in range(8)]
+    rig.nodes.end(*jobs[::2], exit_code=1)
+    (copies := rig.submission({}, urgency=0)).jobspecs[:] *= 9
+    jobs += rig.run(rig.daemon.submit(copies))
+    jobs += [rig.submit() for _ in range(6)]
+    touched, made = [jobs[number] for number in (8, 12, 2, 16, 13, 4)], []
+
+    def disturb():
+        if rig.store.timebase.is_moving and len(made) < len(touched):
+            made.append(job := touched[len(made)])
+            events = JobCanceled(job, rig.now, 0, "root"), JobChanged(job, rig.now, 0, None, 60)
+            rig.daemon.post(events[len(made) % 2])
+            if len(made) == commits:
+                rig.break_disk()
+
+    rig.daemon.on_commit.append(disturb)
+    rig.time.step(3600)
+    rig.time.advance(2)
+    rig.restart(kill=True)
+
+    reader = rig.store.reader
+    assert len(made) >= min(commits, len(touched))
+    assert rig.stored(ended)["t_submit"] == START
+    for job in jobs:
+        times = [entry["timestamp"] for entry in entries_of(reader.eventlog(job))]
+        times += [each["t_end"] for each in reader.earlier_attempts(job)]
+        times += filter(None, [rig.stored(job)["t_run"]])
+        assert times == pytest.approx([START + 3600] * len(times), abs=3, rel=0)
 
 
 def test_a_delay_that_passed_while_the_machine_slept_ends_within_a_second(in_process, caplog):
