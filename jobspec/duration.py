@@ -50,6 +50,13 @@ def parse_limit(text: str, bare_unit: str = "m") -> float:
     return parse(text if match[2] else text + bare_unit) or math.inf
 
 
+def parse_addition(text: str, bare_unit: str = "m") -> float:
+    """Return the seconds of `+TIME`, in which the time is written as a limit is."""
+    if (seconds := parse_limit(text.removeprefix("+"), bare_unit)) == math.inf:
+        raise FormatError(f"{quote(text)} adds no length of time: expected one such as +2h")
+    return seconds
+
+
 def describe(seconds: float) -> str:
     """Write seconds for people, in at most two units: `250ms`, `4.2s`, `2m 30s`, `3d 4h`."""
     if seconds == math.inf:

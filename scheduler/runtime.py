@@ -52,6 +52,7 @@ from skerry.scheduler.service.page import PageService
 from skerry.scheduler.service.permissions import Lookup
 from skerry.scheduler.service.queues import QueueService
 from skerry.scheduler.service.selections import SelectionService
+from skerry.scheduler.service.signals import Signals
 from skerry.scheduler.service.submissions import SubmissionService
 from skerry.scheduler.service.subscriptions import Subscriptions
 from skerry.scheduler.store.database import Database, open_database
@@ -115,7 +116,10 @@ class Runtime:
         access = AccessService(tokens, job_tokens, store.health)
         lookup = Lookup(reader, tokens, access.owner.user.name if options.is_private else None)
         viewer, lines = JobViewer(table, store, updater.strangers), launcher.reason_lines
-        changes_by = partial(Changes, daemon, table, store, lookup, updater.strangers)
+        signals, lock = Signals(daemon, table, router), asyncio.Lock()
+        changes_by = partial(
+            Changes, daemon, table, store, lookup, updater.strangers, signals, lock
+        )
         subscriptions = Subscriptions(reader)
         daemon.on_commit.append(subscriptions.on_commit)
         self.services = Services(

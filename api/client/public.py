@@ -166,9 +166,13 @@ class Client:
         """Return the statuses once at least one of the jobs has ended."""
         return self._wait_many(jobs, tag, "any", timeout)
 
-    def cancel(self, jobs: Jobs | None = None, *, tag: str | None = None) -> dict[str, Status]:
+    def cancel(
+        self, jobs: Jobs | None = None, *, tag: str | None = None, message: str | None = None
+    ) -> dict[str, Status]:
         """Cancel the jobs, and return their statuses. Running ones may take a moment to end."""
-        return results.to_statuses(self._rest.cancel_many(_ids(jobs, tag), tag=tag))
+        return results.to_statuses(
+            self._rest.cancel_many(_ids(jobs, tag), tag=tag, message=message)
+        )
 
     def acknowledge(self, job: OneJob) -> Job:
         """Keep an ended job from failing its instance's script, or a `wait --all` there."""
@@ -203,7 +207,7 @@ class Client:
 
     @overload
     def update(  # type: ignore[overload-overlap]
-        self, job: OneJob, *, urgency: int | None = None, duration: float | None = None
+        self, job: OneJob, *, urgency: int | None = None, duration: float | str | None = None
     ) -> Job: ...
     @overload
     def update(
@@ -212,7 +216,7 @@ class Client:
         *,
         tag: str | None = None,
         urgency: int | None = None,
-        duration: float | None = None,
+        duration: float | str | None = None,
     ) -> dict[str, Status]: ...
     def update(
         self,
@@ -220,13 +224,34 @@ class Client:
         *,
         tag: str | None = None,
         urgency: int | None = None,
-        duration: float | None = None,
+        duration: float | str | None = None,
     ) -> Job | dict[str, Status]:
-        """Change waiting jobs' urgency, or time limit in seconds, and return what `hold` would."""
+        """Change waiting jobs' urgency, or any job's time limit, and return what `hold` would.
+
+        `duration` is seconds, a time such as "3d", or one to add, such as "+2h".
+        """
         if isinstance(job, OneJob) and tag is None:
             return results.to_job(self._rest.update(_id(job), urgency, duration))
         reply = self._rest.update_many(_ids(job, tag), tag=tag, urgency=urgency, duration=duration)
         return results.to_statuses(reply)
+
+    @overload
+    def kill(self, job: OneJob, signal: str | int = "TERM") -> Job: ...  # type: ignore[overload-overlap]
+    @overload
+    def kill(
+        self,
+        job: Iterable[OneJob] | None = None,
+        signal: str | int = "TERM",
+        *,
+        tag: str | None = None,
+    ) -> dict[str, Status]: ...
+    def kill(
+        self, job: Jobs | None = None, signal: str | int = "TERM", *, tag: str | None = None
+    ) -> Job | dict[str, Status]:
+        """Signal the tasks of running jobs, and return what `hold` would. It cancels nothing."""
+        if isinstance(job, OneJob) and tag is None:
+            return results.to_job(self._rest.signal(_id(job), signal))
+        return results.to_statuses(self._rest.signal_many(_ids(job, tag), tag=tag, signal=signal))
 
     def logs(self, job: OneJob, stream: StreamName = "stdout") -> bytes:
         """Return what the job has written so far."""

@@ -141,9 +141,14 @@ class RestClient:
     def release(self, job_id: str) -> views.JobView:
         return self.transport.call(Request("POST", f"{_job_path(job_id)}/release"))
 
-    def update(self, job_id: str, urgency: int | None, duration: float | None) -> views.JobView:
-        body = _update(urgency, duration)
-        return self.transport.call(Request("PATCH", _job_path(job_id), body=body))
+    def update(
+        self, job_id: str, urgency: int | None, duration: float | str | None
+    ) -> views.JobView:
+        body, headers = _update(urgency, duration), _keyed()
+        return self.transport.call(Request("PATCH", _job_path(job_id), body=body, headers=headers))
+
+    def signal(self, job_id: str, signal: str | int) -> views.JobView:
+        return self._signal(Request("POST", f"{_job_path(job_id)}/signal", body={"signal": signal}))
 
     def status_many(
         self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
@@ -170,10 +175,26 @@ class RestClient:
                 return reply
 
     def cancel_many(
-        self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
+        self,
+        ids: Sequence[str] | None = None,
+        *,
+        tag: str | None = None,
+        user: str | None = None,
+        message: str | None = None,
     ) -> views.CanceledView:
-        body = _given(ids=ids, tag=tag, user=user)
+        body = _given(ids=ids, tag=tag, user=user, message=message)
         return self.transport.call(Request("POST", "/v1/jobs/cancel", self.where, body))
+
+    def signal_many(
+        self,
+        ids: Sequence[str] | None = None,
+        *,
+        tag: str | None = None,
+        user: str | None = None,
+        signal: str | int,
+    ) -> views.SignaledView:
+        body = _given(ids=ids, tag=tag, user=user, signal=signal)
+        return self._signal(Request("POST", "/v1/jobs/signal", self.where, body))
 
     def hold_many(
         self, ids: Sequence[str] | None = None, *, tag: str | None = None, user: str | None = None
@@ -194,10 +215,10 @@ class RestClient:
         tag: str | None = None,
         user: str | None = None,
         urgency: int | None = None,
-        duration: float | None = None,
+        duration: float | str | None = None,
     ) -> views.UpdatedView:
         body = _given(ids=ids, tag=tag, user=user) | _update(urgency, duration)
-        return self.transport.call(Request("POST", "/v1/jobs/update", self.where, body))
+        return self.transport.call(Request("POST", "/v1/jobs/update", self.where, body, _keyed()))
 
     def has_tag(self, tag: str) -> bool:
         """Return whether any job has the tag. Calls about many jobs refuse one that none has."""
@@ -274,11 +295,17 @@ class RestClient:
     def _submit(
         self, request: Request[Reply], urgency: int | None, tags: Sequence[str], key: str | None
     ) -> Reply:
-        # With a key, sending it again after a lost reply returns the same jobs.
-        headers = {"Idempotency-Key": os.urandom(16).hex() if key is None else quote(key)}
         query = {**self.where, "urgency": urgency, "tag": tags}
-        request = request._replace(query=query, headers=headers)
+        request = request._replace(query=query, headers=_keyed(key))
         return self.transport.with_retries(lambda: self.transport.call_once(request), submits=True)
+
+    def _signal(self, request: Request[Reply]) -> Reply:
+        """Wait for the daemon, but send the request only once: a second signal may end a job."""
+        self.whoami()
+        try:
+            return self.transport.call_once(request)
+        except UnreachableError as error:
+            raise UnreachableError(f"{error}; the signal may have been sent") from error
 
 
 def batches(ids: Sequence[str], size: int = MOST_IDS) -> Iterator[Sequence[str]]:
@@ -294,7 +321,12 @@ def _given(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _update(urgency: int | None, duration: float | None) -> dict[str, object]:
+def _keyed(key: str | None = None) -> dict[str, str]:
+    """Return the header with which a request does no harm if it is sent again."""
+    return {"Idempotency-Key": os.urandom(16).hex() if key is None else quote(key)}
+
+
+def _update(urgency: int | None, duration: float | str | None) -> dict[str, object]:
     return _given(urgency=urgency, duration="inf" if duration == math.inf else duration)
 
 

@@ -70,7 +70,7 @@ class Status:
     result: Result | None = None
     exit_code: int | None = None
     warnings: tuple[str, ...] = ()
-    refusal: str | None = None  # why a hold, release or update has left it as it was
+    refusal: str | None = None  # why a hold, release, update or kill has not taken effect
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -22,6 +22,7 @@ _COMMANDS = {
     "jobs": "flux.listing.jobs",
     "cancel": "cli.commands.control.cancel",
     "job cancel": "cli.commands.control.cancel",
+    "job kill": "cli.commands.control.kill",
     "job info": "flux.commands.job_info",
     "job attach": "flux.commands.job_attach",
     "job status": "flux.commands.job_status",

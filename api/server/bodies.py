@@ -19,7 +19,7 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 from typing_extensions import TypeAliasType
 
-from skerry.jobspec import document, size, stencil
+from skerry.jobspec import document, signals, size, stencil
 from skerry.jobspec import duration as durations
 from skerry.jobspec.errors import Fault, JobspecError, pointer_to, quote, repeated_key, suggestion
 from skerry.jobspec.limits import DOCUMENT_BYTES, DOCUMENT_VALUES, DURATION, NAME_LENGTH, YAML_BYTES
@@ -34,6 +34,7 @@ from skerry.scheduler.service import limits
 from skerry.scheduler.service.errors import BusyError
 from skerry.scheduler.service.selections import Selection
 from skerry.scheduler.service.submissions import Bulk, WorkBudget
+from skerry.scheduler.service.time_limits import NewLimit
 
 # The OpenAPI document takes the schemas of these two from the jobspec's own.
 JobspecDocument = TypeAliasType("JobspecDocument", object)  # a jobspec, or its short form
@@ -170,15 +171,24 @@ _JobCount = Annotated[int, _whole_number(1, limits.BULK_JOBS)]
 _CopyNumbers = Annotated[list[Annotated[int, _whole_number(0, 2**31 - 1)]], Field(fail_fast=True)]
 
 
-def _time_limit(limit: object) -> object:
-    if isinstance(limit, str):
+def _time_limit(limit: object) -> NewLimit:
+    if is_added := isinstance(limit, str) and limit.startswith("+"):
+        limit = durations.parse_addition(str(limit), "s")
+    elif isinstance(limit, str):
         limit = 0 if (seconds := durations.parse_limit(limit, "s")) == math.inf else seconds
     if isinstance(limit, bool) or not (isinstance(limit, int | float) and 0 <= limit <= DURATION):
         raise ValueError(f"expected seconds up to {DURATION}, or a time such as 30m")
-    return float(limit)
+    return NewLimit(float(limit), is_added)
 
 
-_TimeLimit = Annotated[float, BeforeValidator(_time_limit, json_schema_input_type=float | str)]
+def _signal(written: object) -> int:
+    if type(written) not in (str, int):
+        raise ValueError("expected a signal's name or number, such as USR1")
+    return signals.parse(str(written))
+
+
+_TimeLimit = Annotated[NewLimit, BeforeValidator(_time_limit, json_schema_input_type=float | str)]
+_Signal = Annotated[int, BeforeValidator(_signal, json_schema_input_type=str | int)]
 
 
 class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "copies": 8}]}):
@@ -256,13 +266,36 @@ class JobUpdate(Body, json_schema_extra={"examples": [{"urgency": 8, "duration":
 
     urgency: Annotated[int, _whole_number(HOLD_URGENCY, MAX_URGENCY)] | None = None
     duration: _TimeLimit | None = None
-    """Seconds, or a time such as 30m. 0 is no limit."""
+    """Seconds, or a time such as 30m. 0 is no limit. A time such as +2h is added to the limit."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.urgency is None and self.duration is None:
             raise ValueError("expected a new 'urgency' or 'duration'")
         return self
+
+    def limit(self, key: str | None) -> NewLimit | None:
+        """Return the new limit. Only an addition needs the request's idempotency key."""
+        new = self.duration
+        return new._replace(key=key) if new and new.is_added else new
+
+
+class JobCancel(Body, json_schema_extra={"examples": [{"message": "wrong input"}]}):
+    """Why a job is canceled."""
+
+    is_required: ClassVar[bool] = False
+
+    message: str | None = Field(None, max_length=limits.CANCEL_MESSAGE)
+    """It goes into the job's reason, which every user can read."""
+
+
+class JobSignal(Body, json_schema_extra={"examples": [{"signal": "USR1"}]}):
+    """The signal to send."""
+
+    is_required: ClassVar[bool] = False
+
+    signal: _Signal = Field("TERM", validate_default=True)
+    """A name, with or without SIG, or a number."""
 
 
 class SelectionRequest(Body, json_schema_extra={"examples": [{"tag": "sweep"}]}):
@@ -307,6 +340,22 @@ class UpdateRequest(
     SelectionRequest, JobUpdate, json_schema_extra={"examples": [{"tag": "sweep", "urgency": 8}]}
 ):
     """The jobs to change, and a new urgency, a new time limit, or both."""
+
+
+class CancelRequest(
+    SelectionRequest, JobCancel, json_schema_extra={"examples": [{"tag": "x", "message": "a typo"}]}
+):
+    """The jobs to cancel, and why."""
+
+    is_required = True
+
+
+class SignalRequest(
+    SelectionRequest, JobSignal, json_schema_extra={"examples": [{"tag": "x", "signal": "USR1"}]}
+):
+    """The jobs to signal, and the signal."""
+
+    is_required = True
 
 
 class ReapRequest(Body, json_schema_extra={"examples": [{"ids": ["f2B7xYz"]}]}):

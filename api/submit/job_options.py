@@ -6,7 +6,6 @@ Values stay text until a jobspec is written, since `{cc}` may stand in any of th
 import argparse
 import json
 import os
-import signal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ from urllib.parse import parse_qsl
 from skerry.api.submit import Document, submitter
 from skerry.api.text import arguments
 from skerry.api.text.arguments import Option, at_least_one, group, parsed_later, whole_number
-from skerry.jobspec import duration, limits, requires, size
+from skerry.jobspec import duration, limits, requires, signals, size
 from skerry.jobspec.builder import build
 from skerry.jobspec.environment import is_utf8, packed, unpacked, without_defaults
 from skerry.jobspec.errors import FormatError, JobspecError, SkerryError, quote
@@ -323,12 +322,7 @@ def _time_with_unit(text: str) -> float:
 def _warning_signal(text: str) -> Document:
     """Parse SIGNAL@TIME. As in Flux, either half may be left out, and a bare time is seconds."""
     name, _, left = text.partition("@")
-    name = name.upper().removeprefix("SIG") or "USR1"
-    named = signal.Signals.__members__
-    number = whole_number(name, 1) if name.isdigit() else named.get(f"SIG{name}")
-    if number is None or number >= signal.NSIG:
-        raise FormatError(f"{quote(name)} is not a signal")
-    return {"signum": int(number), "timeleft": _finite(left or "60")}
+    return {"signum": signals.parse(name or "USR1"), "timeleft": _finite(left or "60")}
 
 
 def _finite(text: str) -> float:

@@ -113,6 +113,7 @@ class Arrivals:
         for instance in table.nested.values():
             if instance.is_closed:
                 self._closings.end_jobs_of(instance, now)
+            self._transitions.pass_end_on(instance.owner, now)
 
     def _resume(self, job: Job, memo: Memo | None, now: float) -> None:
         if memo:

@@ -223,10 +223,10 @@ class Core:
             if job.state is JobState.RUN:
                 transitions.expire_exit_timeout(job, due, now)
             yield
-        for _, job in table.hold_alarms.due(now):
+        for due, job in table.hold_alarms.due(now):
             self._arrivals.current(job.id)
             if job.state is JobState.RUN:
-                transitions.end_hold(job, now, 0)
+                transitions.expire_hold(job, due, now)
             yield
         for verdict in table.dependencies.due(now):
             transitions.decide([verdict], now)
@@ -281,6 +281,13 @@ class Core:
             case events.JobChanged():
                 if (job := self._arrivals.current(event.job)) and job.allocation is None:
                     self._transitions.change(job, event)
+            case events.LimitChanged():
+                job = self._arrivals.current(event.job)
+                if job and job.state is JobState.RUN and job.duration != event.duration:
+                    self._transitions.change_limit(job, event)
+            case events.JobSignaled():
+                if (job := self._arrivals.current(event.job)) and job.allocation is not None:
+                    self._transitions.note_signal(job, event)
             case events.ForEach():
                 self._agenda.add(self._for_each(event))
             case events.FailuresReaped():
@@ -299,7 +306,8 @@ class Core:
 
     def _on_canceled(self, event: events.JobCanceled) -> None:
         if job := self._arrivals.current(event.job):
-            reason = Reason(code="cancel", message=f"canceled by {event.user}")
+            words = f": {event.message}" if event.message else ""
+            reason = Reason(code="cancel", message=f"canceled by {event.user}{words}")
             # At the time limit, a `skerry run` that is told to stop cancels its job.
             if event.within == job.attributes.parent and event.at < self.table.end_of(event.within):
                 reason["by_script"] = True

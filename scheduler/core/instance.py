@@ -60,6 +60,7 @@ class NestedInstance(Instance):
         self.owner, self.outer = owner, outer
         self.jobs: dict[int, Job] = {}  # the active ones
         self.awaits_jobs = False  # Its script has exited with 0, and the rest is up to them.
+        self.is_retimed = False  # Its end has moved since it opened.
         self._top = top.resources
         self._set_grants(granted)
         outside, cluster = self._top.matcher, self._subcluster(granted)

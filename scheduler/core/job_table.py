@@ -267,8 +267,16 @@ class JobTable:
             # One that starts too late for its grace runs for as long as any other.
             if now < self.stops_at(grace) < self.stops_at():
                 self.grace_alarms.set(job, self.stops_at(grace))
-            for owner in self.owners_above(job):  # They keep their resources until it is gone.
-                self.scheduler_of(owner).note_stay(owner, (job.expiration or 0) + grace)
+            self.make_owners_stay(job, grace)
+
+    def make_owners_stay(self, job: Job, grace: float) -> None:
+        """Expect the owners around a running job to keep their resources until it is gone."""
+        for owner in self.owners_above(job):
+            self.scheduler_of(owner).note_stay(owner, (job.expiration or 0) + grace)
+
+    def end_with(self, job: Job, duration: float) -> float:
+        """Return when a running job would be gone, if that were its time limit."""
+        return (job.t_run or 0) + (duration or inf) + self.longest_grace(job)
 
     def release(self, job: Job, at: float) -> None:
         self.scheduler_of(job).release(job, at)

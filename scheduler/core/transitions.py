@@ -29,10 +29,24 @@ from skerry.scheduler.model.commands import (
     RecordAllocation,
     RecordAttempt,
     RecordChange,
+    Retime,
     Stop,
 )
-from skerry.scheduler.model.eventlog import Context, EventName, LogEntry, priority_context
-from skerry.scheduler.model.events import JobChanged, PartEnded, PartKey, open_parts
+from skerry.scheduler.model.eventlog import (
+    KEY_FIELD,
+    Context,
+    EventName,
+    LogEntry,
+    priority_context,
+)
+from skerry.scheduler.model.events import (
+    JobChanged,
+    JobSignaled,
+    LimitChanged,
+    PartEnded,
+    PartKey,
+    open_parts,
+)
 from skerry.scheduler.model.job import (
     HOLD_URGENCY,
     USUAL_EXIT_TIMEOUT,
@@ -59,9 +73,12 @@ TRANSITIONS: Mapping[Step, Mapping[JobState, JobState]] = {
     "depend": {DEPEND: SCHED},
     "priority": {SCHED: SCHED},
     "urgency": {DEPEND: DEPEND, SCHED: SCHED},
-    "jobspec-update": {DEPEND: DEPEND, SCHED: SCHED},
+    "jobspec-update": {DEPEND: DEPEND, SCHED: SCHED, RUN: RUN},
+    "memo": {DEPEND: DEPEND, SCHED: SCHED, RUN: RUN},
     "alloc": {SCHED: RUN},
     "start": {RUN: RUN, CLEANUP: CLEANUP},
+    "resource-update": {RUN: RUN},
+    "signal": {RUN: RUN, CLEANUP: CLEANUP},
     "exception": {DEPEND: CLEANUP, SCHED: CLEANUP, RUN: CLEANUP, CLEANUP: CLEANUP},
     "close-instance": {RUN: CLEANUP, CLEANUP: CLEANUP},
     "finish": {RUN: CLEANUP, CLEANUP: CLEANUP},
@@ -75,6 +92,8 @@ _MOST_REMEMBERED = 12  # changes of state, for an error's sake
 _LATE_SECONDS = 1.0  # An alarm that is seen so late has passed while nothing could be heard.
 # In the agenda's units: a line of the event log, and a message to or from a node.
 _COST_OF_ENTRY, COST_OF_PART = 5, 8
+_COST_OF_RETIMING = 40
+_ROUNDING = 0.001  # seconds by which two sums of times may differ, after steps of the clock
 
 
 class InvalidTransitionError(Exception):
@@ -171,8 +190,7 @@ class Transitions:
         if job.state is SCHED:
             scheduler.dequeue(job)
         if event.duration is not None and event.duration != job.duration:
-            job.duration = event.duration
-            self._log(job, event.at, "jobspec-update", {"attributes.system.duration": job.duration})
+            self._set_duration(job, event.duration, event.at, event.key)
         if event.urgency is not None and event.urgency != job.urgency:
             job.urgency = event.urgency
             job.is_restored &= job.urgency == HOLD_URGENCY  # or an admin has confirmed it
@@ -183,6 +201,12 @@ class Transitions:
             scheduler.enqueue(job)
         if (job.urgency, job.duration) != before:
             self._outbox.add(RecordChange(job.id, job.urgency, job.duration))
+
+    def _set_duration(self, job: Job, seconds: float, at: float, key: str | None) -> None:
+        job.duration = seconds
+        self._log(job, at, "jobspec-update", {"attributes.system.duration": seconds})
+        if key:
+            self._log(job, at, "memo", {KEY_FIELD: key})
 
     # Running
 
@@ -204,6 +228,8 @@ class Transitions:
         snapshot = job.snapshot()  # By the commit it may have ended.
         self._outbox.add(RecordAllocation(snapshot, allocation, table.cluster_of(job)))
         self._outbox.add(NoteStart(snapshot, table.cluster))
+        if job.attributes.parent and table.nested[job.attributes.parent].is_retimed:
+            self._outbox.add(Retime(table.start_of(job)))  # It may have been sent before that.
 
     def _begin_attempt(self, job: Job, allocation: Allocation, deadline: float, now: float) -> None:
         self._log(job, now, "alloc")
@@ -222,8 +248,51 @@ class Transitions:
         if job.t_run != job.t_logged:
             job.t_run = job.t_logged
             self._table.scheduler_of(job).note_start(job)
+            if job.attributes.nested:
+                self.pass_end_on(job, at)
         if verdicts := self._table.dependencies.job_starts(job):
             self.decide(verdicts, at)
+
+    def note_signal(self, job: Job, event: JobSignaled) -> None:
+        self._log(job, event.at, "signal", {"userid": event.uid, "signum": event.signal})
+
+    def change_limit(self, job: Job, event: LimitChanged) -> None:
+        """Give a running job another time limit. Its later attempts keep that."""
+        scheduler = self._table.scheduler_of(job)
+        scheduler.preserve(job)
+        self._set_duration(job, event.duration, event.at, event.key)
+        self._outbox.add(RecordChange(job.id, job.urgency, job.duration))
+        scheduler.expect_end(job, self._table.end_with(job, job.duration))
+        self._retime(job, event.at)
+
+    def _retime(self, job: Job, at: float) -> None:
+        """Pass a running job's new end on: to its nodes, and to the instances around and in it."""
+        table = self._table
+        self._log(job, at, "resource-update", {"expiration": job.expiration or 0.0})
+        if table.runs_tasks:
+            self._outbox.add(Retime(table.start_of(job)))
+        else:
+            self.hold(job, at)
+        self.agenda.left -= _COST_OF_RETIMING + COST_OF_PART * len(job.open_ranks or ())
+        if grace := job.attributes.grace:
+            table.make_owners_stay(job, grace)
+            for owner in table.owners_above(job):
+                self._outbox.record(owner)
+        if job.attributes.nested:
+            table.nested[job.id].is_retimed = True
+            self.pass_end_on(job, at)
+
+    def pass_end_on(self, owner: Job, at: float) -> None:
+        """Have the jobs that run in the owner's instance follow the end which that now has."""
+        if running := self._table.nested[owner.id].running():
+            self.agenda.add(map(partial(self._follow_instance, at=at), running))
+
+    def _follow_instance(self, job: Job, at: float) -> None:
+        if job.state is RUN:
+            end = self._table.end_of(job.attributes.parent)
+            if end != job.deadline and abs(end - job.deadline) > _ROUNDING:
+                job.deadline = end
+                self._retime(job, at)
 
     def end_part(self, job: Job, event: PartEnded) -> None:
         assert job.open_ranks, f"job {job.id} has no part to end"
@@ -261,7 +330,11 @@ class Transitions:
             return
         if not job.started:
             self.start(job, now)
-        self._table.hold_alarms.set(job, min((job.t_run or now) + job.duration, job.deadline))
+        self._table.hold_alarms.set(job, _end_of_hold(job, now))
+
+    def expire_hold(self, job: Job, due: float, now: float) -> None:
+        if _end_of_hold(job, now) <= due + _ROUNDING:  # Else it has been given more time.
+            self.end_hold(job, now, 0)
 
     def end_hold(self, job: Job, at: float, status: int | None) -> None:
         """End all the job's parts at once."""
@@ -482,6 +555,10 @@ def _emptying(jobs: list[Job]) -> Iterator[Job]:
     jobs.reverse()
     while jobs:
         yield jobs.pop()
+
+
+def _end_of_hold(job: Job, now: float) -> float:
+    return min((now if job.t_run is None else job.t_run) + job.duration, job.deadline)
 
 
 def _is_tied(job: Job) -> bool:

@@ -39,6 +39,7 @@ from skerry.scheduler.model.commands import (
     RecordAllocation,
     RecordAttempt,
     RecordUse,
+    Retime,
     Start,
     Stop,
     SuccessorAction,
@@ -421,10 +422,8 @@ class Daemon:
             self._router.forget(command.part)
         elif isinstance(command, RecordUse):
             self._command_writer.note_committed(command)
-        elif isinstance(command, Stop):
-            self._router.stop(command.part, command.how)
-        elif isinstance(command, Dismiss):
-            self._launcher.dismiss(command.part, command.words)
+        elif isinstance(command, Stop | Retime | Dismiss):
+            self._perform_for_running(command)
         elif isinstance(command, RecordAttempt):
             self._launcher.attempt_ends(command)
             self.counters.requeued += 1
@@ -436,6 +435,14 @@ class Daemon:
             ended.set()
         self._launcher.job_ends(job)
         self.counters.ended[job.result] += 1
+
+    def _perform_for_running(self, command: Stop | Retime | Dismiss) -> None:
+        if isinstance(command, Stop):
+            self._router.stop(command.part, command.how)
+        elif isinstance(command, Retime):
+            self._launcher.retime(command.start)
+        else:
+            self._launcher.dismiss(command.part, command.words)
 
     def _perform_for_successor(self, command: SuccessorAction) -> None:
         if isinstance(command, HandOver):

@@ -16,7 +16,7 @@ from skerry.scheduler.match.record import to_record
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import HandOver, RecordAttempt, Start
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState
-from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Host, Launch, Notice
+from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Host, Launch, Notice, TimeLimit
 from skerry.scheduler.node.launch.output import STREAMS
 from skerry.scheduler.store.jobspecs import JobspecCache
 
@@ -79,6 +79,13 @@ class Launcher:
     def hand_over(self, command: HandOver) -> None:
         self._follow_files(launch := self._launch_of(command.start))
         self._router.hand_over(launch, command.after)
+
+    def retime(self, start: Start) -> None:
+        """Give a running job's parts the time limit that it now has, and its warnings."""
+        job, began = start.job, start.job.t_run or 0
+        warnings = self._warnings_for(start, self._jobspecs.get(job.jobspec_id), began)
+        for part in events.open_parts(job):
+            self._router.set_limit(part, TimeLimit(_limit_of(job), warnings))
 
     def dismiss(self, part: events.PartKey, words: str) -> None:
         """Let the part of an instance's script end, with those words for its output."""
@@ -148,6 +155,8 @@ class Launcher:
         if job.state is JobState.CLEANUP:
             for part in parts:
                 self._router.stop(part, self._table.halt_for(job))
+        elif job.started and job.id not in self._restored:
+            self.retime(start)  # The last daemon may have stored a change, and not sent it.
 
     def _gpus_of(self, job: Job, start: Start) -> dict[int, HeldGpus]:
         """Return the job's GPUs by rank. Its record names even one that is missing just now."""
@@ -184,12 +193,12 @@ class Launcher:
             copy=job.copy,
             url=self._url,
             token=self._tokens.issue(job),
-            warnings=self._warnings_for(start, jobspec) if may_warn else (),
+            warnings=self._warnings_for(start, jobspec, self._now()) if may_warn else (),
             appends=appends,
             owners=start.owners,
         )
 
-    def _warnings_for(self, start: Start, jobspec: Jobspec) -> list[Notice]:
+    def _warnings_for(self, start: Start, jobspec: Jobspec, began: float) -> list[Notice]:
         """Return the warning signals of the job and its instances, for its nodes to send."""
         warnings: list[Notice] = []
         for position, (jobspec_id, stopped_at) in enumerate(start.stops):
@@ -197,11 +206,10 @@ class Launcher:
             asked = (jobspec if is_own else self._jobspecs.get(jobspec_id)).shell.signal
             if not asked:
                 continue
-            (number, ahead), now = asked, self._now()
-            limit = now + (start.job.duration or inf) if is_own else inf
-            due = min(limit, stopped_at) - ahead - now
-            # One that is overdue would kill a task that has had no time to set its handler.
-            if 0 < due < inf and not any(
+            number, ahead = asked
+            limit = (start.job.duration or inf) if is_own else inf
+            due = min(limit, stopped_at - began) - ahead
+            if due < inf and not any(
                 number == other and abs(due - at) < _SAME_MOMENT for other, at, _ in warnings
             ):
                 warnings.append(Notice(number, due, is_own))

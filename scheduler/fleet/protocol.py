@@ -34,7 +34,7 @@ from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parser import parse
 from skerry.jobspec.ports import is_port_name
 from skerry.scheduler.fleet.link import Message, ProtocolError, decode, encode
-from skerry.scheduler.model import events
+from skerry.scheduler.model import events, parts
 from skerry.scheduler.model.events import PartKey, Report
 from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Lines, Live, NodeLaunch, NodeStatus
 from skerry.scheduler.model.views.nodes import Enforcement
@@ -252,6 +252,15 @@ class Warn(Order):
         node.runner.warn(self.part, self.signal)
 
 
+class SetLimit(Order):
+    """Replaces the part's time limit."""
+
+    limit: parts.TimeLimit
+
+    def apply(self, node: NodeRuntime) -> None:
+        node.runner.set_limit(self.part, self.limit)
+
+
 class Recall(Order):
     """Has a successor returned, unless it has begun."""
 
@@ -352,6 +361,16 @@ class Inspect(Request[list[tuple[PartKey, Live]]]):
 
     async def run(self, node: NodeRuntime) -> list[tuple[PartKey, Live]]:
         return list((await node.inspect(self.job)).items())
+
+
+class SendSignals(Request[list[tuple[PartKey, parts.Miss]]]):
+    """Signals parts' tasks, and answers with the parts that have not got their signal."""
+
+    seconds = 5.0  # the node may wait 3 for its shepherd
+    deliveries: Sequence[parts.Delivery]
+
+    async def run(self, node: NodeRuntime) -> list[tuple[PartKey, parts.Miss]]:
+        return list((await node.runner.signal(self.deliveries)).items())
 
 
 class Rescan(Request[None]):
@@ -478,8 +497,8 @@ class Close(Message):
 
 
 Relayed = Data | Taken | Close
-AnyOrder = Stop | Warn | Recall | PassBarrier
-AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | Rescan | CheckUp
+AnyOrder = Stop | Warn | SetLimit | Recall | PassBarrier
+AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | SendSignals | Rescan | CheckUp
 HubWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder | Ask[AnyRequest] | Relayed | Pong
 HubMessage = Welcome | Refused | Dismissed | Again | HubWork
 AgentNews = Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed

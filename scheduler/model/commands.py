@@ -110,6 +110,12 @@ class Start(Struct, frozen=True, gc=False):
     stops: tuple[tuple[int, float], ...]
 
 
+class Retime(Struct, frozen=True):
+    """Give a running attempt's parts the time limit that it now has."""
+
+    start: Start
+
+
 class HandOver(Struct, frozen=True):
     """Send a successor to the node of the part that it is to follow."""
 
@@ -155,5 +161,5 @@ JobFact = RecordChange | RecordAttempt | RecordPorts
 SimpleFact = JobFact | RecordUse | FailureFact | RecordDrain | RecordUndrain
 Fact = Record | RecordAllocation | SimpleFact
 SuccessorAction = HandOver | Recall | NoteStart
-Action = Start | Stop | Dismiss | Forget | SuccessorAction
+Action = Start | Retime | Stop | Dismiss | Forget | SuccessorAction
 Command = Fact | Action

@@ -11,11 +11,13 @@ from skerry.scheduler.model.job import MAX_URGENCY
 EventName = Literal[
     "submit", "validate", "dependency-add", "dependency-remove", "depend", "priority", "urgency",
     "jobspec-update", "alloc", "start", "exception", "finish", "release", "free", "requeue",
-    "clean",
+    "clean", "resource-update", "memo", "signal",
 ]
 # fmt: on
 EVENT_NAMES: tuple[EventName, ...] = get_args(EventName)
 Context = Mapping[str, str | float | bool]
+
+KEY_FIELD = "idempotency-key"  # of the `memo` that follows an addition to a time limit
 
 _EXPEDITED_PRIORITY = 2**32 - 1
 

@@ -51,6 +51,7 @@ class JobCanceled(Struct, frozen=True):
     uid: int
     user: str
     within: int | None = None  # the instance whose script, or one of whose jobs, asked for it
+    message: str | None = None
 
 
 class FailuresReaped(Struct, frozen=True):
@@ -144,8 +145,28 @@ class JobChanged(Struct, frozen=True):
     uid: int
     urgency: int | None = None
     duration: float | None = None
+    key: str | None = None  # of the request, if a repeat of it must be known
 
 
+class LimitChanged(Struct, frozen=True):
+    """A user has given a job another time limit. This has no effect unless the job runs."""
+
+    job: int
+    at: float
+    duration: float
+    key: str | None = None  # as in `JobChanged`
+
+
+class JobSignaled(Struct, frozen=True):
+    """A user is about to signal a job's tasks. The core only logs that."""
+
+    job: int
+    at: float
+    uid: int
+    signal: int
+
+
+UsersDeed = JobCanceled | JobChanged | LimitChanged | JobSignaled
 MOST_AT_ONCE = 1000  # as the manual promises of a cancel
 
 
@@ -156,7 +177,7 @@ class ForEach(Struct, frozen=True):
     """
 
     jobs: Sequence[int]
-    event: JobCanceled | JobChanged
+    event: UsersDeed
 
 
 class NodeDrained(Struct, frozen=True):
@@ -258,5 +279,5 @@ ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 SuccessorReport = PartBegan | PartReturned
 Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted | SuccessorReport
 PartEvent = Report | ScriptEnded
-JobEvent = JobsSubmitted | JobCanceled | JobChanged | ForEach | FailuresReaped | GpuUsageMeasured
+JobEvent = JobsSubmitted | UsersDeed | ForEach | FailuresReaped | GpuUsageMeasured
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockTicked | ClockStepped

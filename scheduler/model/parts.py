@@ -74,7 +74,7 @@ class Notice(NamedTuple):
     """A warning signal that a job is to get."""
 
     signal: int
-    due: float  # seconds after its start
+    due: float  # seconds after its start; it is not sent if the job starts later than that
     is_own: bool = True  # An instance's goes only to the processes that listen for it.
 
 
@@ -130,6 +130,25 @@ class Halt(NamedTuple):
 
 
 USUAL_HALT = Halt()
+
+
+class TimeLimit(NamedTuple):
+    """A running part's new time limit, and the warnings that go with it."""
+
+    seconds: float  # from its start; 0 is none
+    warnings: Sequence[Notice]
+
+
+class Delivery(NamedTuple):
+    """A user's signal to the tasks of a part. The signal 0 only tests the way there."""
+
+    part: PartKey
+    signal: int
+    is_warning: bool = False  # for the processes that listen for it, and no others
+
+
+# Why a part has not got a signal. "silent" alone leaves that in doubt.
+Miss = Literal["starting", "ended", "frozen", "silent", "down", "outdated", "unrun"]
 
 
 class Lines(NamedTuple):

@@ -34,7 +34,7 @@ from skerry.scheduler.model.events import PartKey, Report
 from skerry.scheduler.node.launch.output import bring_over
 from skerry.scheduler.node.shepherd import home, journal, linux, protocol
 from skerry.scheduler.node.shepherd.cleanup import tmpdir_mark
-from skerry.scheduler.node.shepherd.protocol import Answer, ErrandDone, Key, Plan, Request
+from skerry.scheduler.node.shepherd.protocol import Key, Numbered, Plan, Request
 
 log = logging.getLogger(__name__)
 
@@ -223,6 +223,7 @@ class _Part:
     plan: Plan | str | None  # kept for as long as the part may still have to be started
     is_sent: bool  # whether any shepherd may have heard of it
     stop: protocol.Stop | None = None
+    limit: protocol.Limit | None = None
     has_ended: bool = False
     until: float | None = None  # as in `Returned`, while it is a successor with no report
 
@@ -239,7 +240,7 @@ class ShepherdClient:
         self.trouble: str | None = None  # why it can start nothing
         self._loop, self._report, self._on_trouble = loop, report, on_trouble
         self._silence = 0  # intervals since a check that is still unanswered was sent
-        self._questions: dict[int, asyncio.Future[Answer | ErrandDone]] = {}
+        self._questions: dict[int, asyncio.Future[Numbered]] = {}
         # An answer to an earlier daemon must not pass for one to us.
         self._numbers = itertools.count(time.time_ns() // 1000)
         self._has_adopted = False
@@ -283,6 +284,8 @@ class ShepherdClient:
                 self.parts[key] = _Part(None, is_sent=True, until=0)
             case protocol.Stop(key):
                 self.parts[key].stop = request
+            case protocol.Limit(key):
+                self.parts[key].limit = request
             case protocol.Adopted():
                 self._has_adopted = True
             case protocol.Renew():
@@ -290,8 +293,8 @@ class ShepherdClient:
         self._queue(request)
 
     async def ask(
-        self, question: protocol.Inspect | protocol.Errand, seconds: float
-    ) -> Answer | ErrandDone | None:
+        self, question: protocol.Inspect | protocol.Signal | protocol.Errand, seconds: float
+    ) -> Numbered | None:
         """Number and send a question. Returns the answer, or None if none comes in time."""
         number = next(self._numbers)
         self._questions[number] = self._loop.create_future()
@@ -348,6 +351,8 @@ class ShepherdClient:
             else:
                 self._queue(protocol.Launch(key, part.plan))
             part.is_sent = True
+            if part.limit:
+                self._queue(part.limit)
             if part.stop:
                 self._queue(part.stop)
         if self._has_adopted:
@@ -454,7 +459,7 @@ class ShepherdClient:
             case protocol.Health(trouble, answers_check):
                 self._silence *= not answers_check
                 self._set_trouble(trouble)
-            case Answer(number) | ErrandDone(number):
+            case protocol.Answer(number) | protocol.Signaled(number) | protocol.ErrandDone(number):
                 if (answer := self._questions.get(number)) and not answer.done():
                     answer.set_result(reply)
             case protocol.Rejected(what):

@@ -182,6 +182,34 @@ class LocalRunner(Runner):
     def warn(self, part: PartKey, number: int) -> None:
         self._send(protocol.Warn(part, number))
 
+    def set_limit(self, part: PartKey, limit: parts.TimeLimit) -> None:
+        self._send(protocol.Limit(part, *limit))
+
+    async def signal(self, deliveries: Sequence[parts.Delivery]) -> dict[PartKey, parts.Miss]:
+        unknown: parts.Miss = "ended" if self._backlog is None else "down"
+        misses = {each.part: unknown for each in deliveries}
+
+        async def ask(client: ShepherdClient) -> None:
+            own = [each for each in deliveries if each.part in client.parts]
+            found: Sequence[parts.Miss | None]
+            if client.handshake.is_outdated:
+                found = ["outdated"] * len(own)
+            elif not (own and client.is_connected):
+                found = ["down"] * len(own)
+            else:
+                done = await client.ask(protocol.Signal(0, own), _ANSWER_SECONDS)
+                found = (
+                    done.misses if isinstance(done, protocol.Signaled) else ["silent"] * len(own)
+                )
+            for each, miss in zip(own, found, strict=True):
+                if miss:
+                    misses[each.part] = miss
+                else:
+                    misses.pop(each.part, None)
+
+        await asyncio.gather(*map(ask, self._pool.clients))
+        return misses
+
     def kill(self, part: PartKey, kind: FailureType, note: str) -> None:
         """Fail the part, with no grace. One that a shepherd of an older release has runs on."""
         self._send(protocol.Kill(part, kind, note))

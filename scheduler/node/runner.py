@@ -13,7 +13,17 @@ from collections.abc import Callable, Collection, Sequence
 
 from skerry.scheduler.model import events
 from skerry.scheduler.model.events import PartKey, Report
-from skerry.scheduler.model.parts import USUAL_HALT, Halt, Lines, Live, NodeLaunch, unenforced
+from skerry.scheduler.model.parts import (
+    USUAL_HALT,
+    Delivery,
+    Halt,
+    Lines,
+    Live,
+    Miss,
+    NodeLaunch,
+    TimeLimit,
+    unenforced,
+)
 from skerry.scheduler.model.views.nodes import Enforcement
 
 
@@ -84,6 +94,13 @@ class Runner:
 
     def warn(self, part: PartKey, number: int) -> None:
         """Pass an instance's warning signal on, if the part runs."""
+
+    def set_limit(self, part: PartKey, limit: TimeLimit) -> None:
+        """Replace the time limit of the part's launch. Harmless if repeated."""
+
+    async def signal(self, deliveries: Sequence[Delivery]) -> dict[PartKey, Miss]:
+        """Make the deliveries, and return why, for each part that has not got its signal."""
+        return dict.fromkeys((each.part for each in deliveries), "unrun")
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         """Release the part from a barrier at which all have arrived. `pairs` are what they put."""

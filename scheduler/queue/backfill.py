@@ -240,6 +240,12 @@ class BackfillScheduler:
         if until > self._state.reservations.calendar.end_of(job.id) + _LATE_SECONDS:
             self._move_end(job, until)
 
+    def expect_end(self, job: Job, end: float) -> None:
+        """Follow a change of a running job's time limit. The reservations are made again."""
+        if job.id not in self._state.yielding:
+            self._scout = None
+            self._move_end(job, end)
+
     def release(self, job: Job, at: float) -> None:
         """Take back the resources of a job whose attempt has ended."""
         state, user = self._state, job.attributes.user

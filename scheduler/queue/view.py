@@ -13,6 +13,7 @@ from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.match.state import ReadOnlyState
 from skerry.scheduler.model.allocation import Allocation
 from skerry.scheduler.model.job import Demands, Job
+from skerry.scheduler.queue.extensions import ExtensionTrial
 from skerry.scheduler.queue.quotas import QuotaViolation
 from skerry.scheduler.queue.size import Size
 from skerry.scheduler.queue.state import QueueState, Reservations, Withheld
@@ -176,6 +177,16 @@ class QueueView:
     def scratch(self, now: float) -> QueueState:
         """Return a copy of the books. It has the draft, which then serves the next copy too."""
         return self._state.copy(self._current(now))
+
+    def extension_trial(self, now: float) -> ExtensionTrial:
+        """Return a copy on which to try giving running jobs more time."""
+        state, waiting = self._state, list(self._state.reservations)
+        # Just after an exit, no pass may have come to the job that will get the reservation.
+        if len(waiting) < state.policy.reservations and (untried := self.next_to_try):
+            waiting.append(untried)
+        resources = state.resources.copy()
+        calendar = state.reservations.calendar.copy(resources.state)
+        return ExtensionTrial(resources, calendar, waiting, now)
 
     def _known(self) -> Reservations:
         state = self._state

@@ -1,33 +1,38 @@
-"""Canceling, holding, releasing and updating jobs: one or many, they all go this way."""
+"""Canceling, signaling, holding, releasing and updating jobs: one or many, all go this way."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
+from skerry.jobspec.errors import SkerryError
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import confirmations
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.host.time_slice import TimeSlice
-from skerry.scheduler.model.events import MOST_AT_ONCE, ForEach, JobCanceled, JobChanged
+from skerry.scheduler.model.events import (
+    MOST_AT_ONCE,
+    ForEach,
+    JobCanceled,
+    JobChanged,
+    LimitChanged,
+    UsersDeed,
+)
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, Job, JobState
-from skerry.scheduler.model.submission import UnsatisfiableError
-from skerry.scheduler.service.errors import ConflictError, ForbiddenError
+from skerry.scheduler.service.errors import ConflictError, ForbiddenError, NotApplicableError
 from skerry.scheduler.service.permissions import Caller, Lookup
+from skerry.scheduler.service.signals import Outcome, Signals
+from skerry.scheduler.service.time_limits import LimitRules, NewLimit
 from skerry.scheduler.store.codec import JobRecord, JobStatus
 from skerry.scheduler.store.store import Store
-from skerry.scheduler.why.rules import over_limit
 
 StoredJob = JobRecord | JobStatus
 
 _JOBS_A_COMMIT = 1000
 _WAITING = JobState.DEPEND, JobState.SCHED
-
-
-class NotApplicableError(ConflictError):
-    """The job is in no state for the change. A selection by tag passes such jobs over."""
 
 
 class _Values(NamedTuple):
@@ -36,12 +41,14 @@ class _Values(NamedTuple):
     urgency: int | None
     duration: float | None
     is_lowered: bool = False  # their urgency
+    key: str | None = None
 
 
 class Changes:
     """One request's changes to jobs that are the caller's. Each is checked, and then all are made.
 
     `running_unrecorded` gives the node of each job that runs unknown to a restored store.
+    `limits_lock` lets one request at a time judge and change time limits, since it builds on them.
     """
 
     def __init__(
@@ -51,30 +58,52 @@ class Changes:
         store: Store,
         lookup: Lookup,
         running_unrecorded: Mapping[int, str],
+        signals: Signals,
+        limits_lock: asyncio.Lock,
         caller: Caller,
     ) -> None:
         self._daemon, self._table, self._store, self._lookup = daemon, table, store, lookup
         self._running_unrecorded, self._caller = running_unrecorded, caller
+        self._signals, self._limits_lock = signals, limits_lock
+        self.warnings: dict[int, list[str]] = defaultdict(list)  # by job, for the reply alone
+        self._refusals: dict[int, SkerryError] = {}
         self._waiting: dict[int, int] = {}  # to be canceled, each with its `_standing`
         self._running: list[int] = []  # to be canceled
+        self._message: str | None = None  # for those
+        self._signaled: dict[int, list[Job]] = defaultdict(list)  # by signal
+        self._limits: list[tuple[Job, StoredJob, int | None, NewLimit]] = []  # still to be judged
+        self._retimed: dict[tuple[float, str | None], list[int]] = defaultdict(list)  # that run
         self._by_values: dict[_Values, dict[int, int]] = defaultdict(dict)  # like `_waiting`
         self._expected: list[tuple[Job, int | None, float | None]] = []
         self._unconfirmed: list[tuple[int, int | None]] = []  # as `Writer.set_unconfirmed` takes
 
-    def cancel(self, stored: StoredJob) -> None:
+    def cancel(self, stored: StoredJob, message: str | None = None) -> None:
+        self._message = message
         if (job := self._table.active.get(stored.id)) and job.allocation is None:
             self._waiting[job.id] = _standing(job)
         else:
             self._running.append(stored.id)
 
+    def signal(self, stored: StoredJob, number: int) -> None:
+        job = self._table.active.get(stored.id)
+        if job is None or job.allocation is None:
+            state = "has not started" if job else "has ended"
+            raise NotApplicableError(
+                f"job {jobid.encode(stored.id)} {state}, so it was not signaled"
+            )
+        self._signaled[number].append(job)
+
     def update(
-        self, stored: StoredJob, urgency: int | None = None, duration: float | None = None
+        self, stored: StoredJob, urgency: int | None = None, limit: NewLimit | None = None
     ) -> None:
-        """Give a waiting job another urgency, time limit, or both."""
+        """Give a job another time limit, or if it waits another urgency, or both."""
         job = self._table.active.get(stored.id)
         if job and job.allocation is None and urgency is not None and urgency > job.urgency:
             self._lookup.check_urgency(self._caller, urgency, stored.parent)
-        self._change(stored, urgency, duration)
+        if job and limit:
+            self._limits.append((job, stored, urgency, limit))
+        else:
+            self._change(stored, urgency)
 
     def release(self, stored: StoredJob, *, is_named: bool = True) -> None:
         """Give a held job back its urgency, or confirm a job that a backup has brought back.
@@ -92,40 +121,89 @@ class Changes:
                 "known since a restore; release it by its id if it is still to run"
             )
         if stored.unconfirmed is None:
-            self._change(stored, stored.unheld_urgency or DEFAULT_URGENCY, None)
+            self._change(stored, stored.unheld_urgency or DEFAULT_URGENCY)
         else:
             self._confirm(job, stored.unconfirmed)
 
-    async def make(self) -> dict[int, str]:
-        """Make the changes, and return why, for each job that has started, ended or changed since.
+    async def make(self) -> dict[int, SkerryError]:
+        """Make the changes, and return why, for each job that is refused only now."""
+        for number, jobs in self._signaled.items():
+            self._refusals |= await self._signals.send(jobs, number, self._caller.user.uid)
+        if not self._limits:
+            await self._commit()
+            return self._refusals
+        running = (job for job, *_ in self._limits if job.state is JobState.RUN)
+        outcomes = await self._signals.probe(running)
+        async with self._limits_lock:
+            rules = LimitRules(self._table, self._store)
+            async for job, stored, urgency, limit in TimeSlice().paced(self._limits):
+                try:
+                    if job.state is JobState.RUN and urgency is None:
+                        await self._retime(job, limit, rules, outcomes.get(job))
+                    elif job.state in _WAITING:
+                        rules.check_queue(job, seconds := rules.total(job, limit))
+                        self._change(stored, urgency, seconds, limit.key)
+                    else:
+                        self._refusals[job.id] = self._no_longer_waits(job.id)
+                except SkerryError as error:
+                    self._refusals[job.id] = error.with_traceback(None)
+            await self._commit()
+        return self._refusals
 
-        They are made in an order in which no job starts, or fails, because another came first.
-        """
+    async def _retime(
+        self, job: Job, limit: NewLimit, rules: LimitRules, probed: Outcome | None
+    ) -> None:
+        if (seconds := rules.total(job, limit)) == job.duration:
+            return
+        missed = probed.missed if probed else {}
+        if "outdated" in missed:
+            why = self._signals.describe("outdated", missed["outdated"])
+            raise ConflictError(f"job {jobid.encode(job.id)} cannot have another limit: {why}")
+        is_longer = (seconds or inf) > (job.duration or inf)
+        if not is_longer:
+            rules.check_is_ahead(job, seconds)
+        elif not self._caller.is_admin:
+            rules.check_queue(job, seconds)
+            await rules.check_reservations(job, seconds)
+        if cut := rules.why_cut(job, seconds):
+            self.warnings[job.id].append(cut)
+        for miss in missed.keys() & {"down", "silent"}:
+            why = self._signals.describe(miss, missed[miss])
+            self.warnings[job.id].append(f"{why}, so its old time limit holds there for now")
+        self._retimed[seconds, limit.key].append(job.id)
+        self._expected.append((job, None, seconds))
+
+    async def _commit(self) -> None:
+        """Make the changes in an order in which no job starts, or fails, as another came first."""
         (user, uid), now = self._caller.user, self._store.timebase.now
         async for some in TimeSlice().batches(self._unconfirmed, _JOBS_A_COMMIT):
             self._store.commit(partial(self._set_unconfirmed, some))
         if jobs := _from_the_back(self._waiting) + sorted(self._running, reverse=True):
-            await self._apply(jobs, JobCanceled(jobs[0], now(), uid, user, self._caller.within))
+            how = self._caller.within, self._message
+            await self._apply(jobs, JobCanceled(jobs[0], now(), uid, user, *how))
+        for (seconds, key), jobs in self._retimed.items():
+            await self._apply(jobs, LimitChanged(jobs[0], now(), seconds, key))
         for new in sorted(self._by_values, key=lambda new: (-(new.urgency or 0), new.is_lowered)):
             jobs = (_from_the_back if new.is_lowered else sorted)(self._by_values[new])
-            await self._apply(jobs, JobChanged(jobs[0], now(), uid, new.urgency, new.duration))
-        missed = {}
+            changed = JobChanged(jobs[0], now(), uid, new.urgency, new.duration, new.key)
+            await self._apply(jobs, changed)
         async for job, urgency, duration in TimeSlice().paced(self._expected):
             if urgency not in (None, job.urgency) or duration not in (None, job.duration):
-                missed[job.id] = self._why_missed(job)
-        return missed
+                self._refusals[job.id] = self._why_missed(job, urgency)
 
-    async def _apply(self, jobs: Sequence[int], event: JobCanceled | JobChanged) -> None:
+    async def _apply(self, jobs: Sequence[int], event: UsersDeed) -> None:
         await self._daemon.apply(ForEach(jobs, event) if len(jobs) > 1 else event)
 
-    def _change(self, stored: StoredJob, urgency: int | None, duration: float | None) -> None:
+    def _change(
+        self,
+        stored: StoredJob,
+        urgency: int | None,
+        duration: float | None = None,
+        key: str | None = None,
+    ) -> None:
         job = self._table.active.get(stored.id)
         if job is None or job.allocation is not None:
             raise self._no_longer_waits(stored.id)
-        if duration is not None:
-            queue = self._table.instance_of(job).scheduler.view
-            if reason := over_limit(replace(job, duration=duration), queue):
-                raise UnsatisfiableError(reason["message"], reason)
         if urgency is not None and stored.unconfirmed is not None:
             if urgency != HOLD_URGENCY:
                 refusal = ConflictError if self._caller.is_admin else ForbiddenError
@@ -135,7 +213,7 @@ class Changes:
                 )
             self._unconfirmed.append((job.id, HOLD_URGENCY))
         is_lowered = urgency is not None and urgency <= job.urgency
-        self._by_values[_Values(urgency, duration, is_lowered)][job.id] = _standing(job)
+        self._by_values[_Values(urgency, duration, is_lowered, key)][job.id] = _standing(job)
         self._expected.append((job, urgency, duration))
 
     def _confirm(self, job: Job, urgency: int) -> None:
@@ -153,16 +231,21 @@ class Changes:
         for job, urgency in urgencies:
             self._store.writer.set_unconfirmed(job, urgency)
 
-    def _why_missed(self, job: Job) -> str:
-        if job.state in _WAITING and job.id not in self._table.successions.successors:
-            return f"job {jobid.encode(job.id)} has run or been changed meanwhile; try again"
-        return str(self._no_longer_waits(job.id))
+    def _why_missed(self, job: Job, urgency: int | None) -> ConflictError:
+        could_change = job.state in _WAITING or (job.state is JobState.RUN and urgency is None)
+        if could_change and job.id not in self._table.successions.successors:
+            name = jobid.encode(job.id)
+            return ConflictError(f"job {name} has run or been changed meanwhile; try again")
+        return ConflictError(str(self._no_longer_waits(job.id)))
 
-    def _no_longer_waits(self, job: int) -> ConflictError:
-        state = "has started" if job in self._table.active else "has ended"
-        if job in self._table.successions.successors:
+    def _no_longer_waits(self, id: int) -> ConflictError:
+        if id in self._table.successions.successors:
             state = "may have started on a node that does not answer"
-        return NotApplicableError(f"job {jobid.encode(job)} {state}; only a waiting job can change")
+        elif (job := self._table.active.get(id)) and job.state is JobState.RUN:
+            state = "has started, so only its time limit can change"
+        else:
+            state = f"{'is ending' if job else 'has ended'}, and cannot change"
+        return NotApplicableError(f"job {jobid.encode(id)} {state}")
 
 
 def _standing(job: Job) -> int:

@@ -36,6 +36,10 @@ class ConflictError(SkerryError):
     """The job, node or instance is in no state for this request."""
 
 
+class NotApplicableError(ConflictError):
+    """The job is in no state for the change. A selection by tag passes such jobs over."""
+
+
 class TooManyError(SkerryError):
     """The caller, or all callers together, have as much open as is allowed."""
 

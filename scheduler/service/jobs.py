@@ -24,6 +24,7 @@ from skerry.scheduler.service.changes import Changes
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.queries import JobFilter
+from skerry.scheduler.service.time_limits import NewLimit
 from skerry.scheduler.store.codec import JobRecord
 from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
 from skerry.scheduler.store.store import Store
@@ -140,22 +141,28 @@ class JobService:
             attempts.append(last)
         return {"attempts": attempts}
 
-    async def cancel(self, caller: Caller, id: str) -> views.JobView:
+    async def cancel(self, caller: Caller, id: str, message: str | None = None) -> views.JobView:
         """Cancel the job. That is harmless if it has ended."""
-        return await self._change(caller, self._lookup.owned_job(caller, id), Changes.cancel)
+        cancel = partial(Changes.cancel, message=message)
+        return await self._change(caller, self._lookup.owned_job(caller, id), cancel)
+
+    async def signal(self, caller: Caller, id: str, number: int) -> views.JobView:
+        """Signal the job's tasks, and return once every node has."""
+        signal = partial(Changes.signal, number=number)
+        return await self._change(caller, self._lookup.owned_job(caller, id), signal)
 
     async def release(self, caller: Caller, id: str) -> views.JobView:
         """Give a held job back its urgency, or confirm a job that a backup has brought back."""
         return await self._change(caller, self._lookup.owned_job(caller, id), Changes.release)
 
     async def update(
-        self, caller: Caller, id: str, urgency: int | None = None, duration: float | None = None
+        self, caller: Caller, id: str, urgency: int | None = None, limit: NewLimit | None = None
     ) -> views.JobView:
-        """Change a waiting job's urgency, its time limit, or both."""
+        """Change a job's time limit, or a waiting job's urgency, or both."""
         job = self._lookup.owned_job(caller, id)
         if urgency is not None and urgency > job.public["urgency"]:  # whatever its state
             self._lookup.check_urgency(caller, urgency, job.parent)
-        update = partial(Changes.update, urgency=urgency, duration=duration)
+        update = partial(Changes.update, urgency=urgency, limit=limit)
         return await self._change(caller, job, update)
 
     async def failures(self, caller: Caller, instance: str | None = None) -> views.FailuresView:
@@ -223,9 +230,10 @@ class JobService:
         self, caller: Caller, job: JobRecord, change: Callable[[Changes, JobRecord], None]
     ) -> views.JobView:
         change(changes := self._changes_by(caller), job)
-        for why in (await changes.make()).values():
-            raise errors.ConflictError(why)
-        return self._view(caller, self._lookup.any_job(caller, job.public["id"]))
+        for refusal in (await changes.make()).values():
+            raise refusal
+        view = self._view(caller, self._lookup.any_job(caller, job.public["id"]))
+        return view | {"warnings": view["warnings"] + changes.warnings[job.id]}
 
 
 def _failure_view(failure: Failure) -> views.FailureView:

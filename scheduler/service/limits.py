@@ -14,6 +14,8 @@ USERS_EVENT_STREAMS = 256
 FILTER_VALUES = 1000
 KEEP_ALIVE_SECONDS = 15
 DRAIN_REASON = 1_000
+CANCEL_MESSAGE = 255  # It is stored twice for each job.
+EXTENSION_SECONDS = 10  # of CPU, for finding out whom one request's extensions would delay
 TOKEN_LABEL = 255
 
 CONNECTIONS = 4096

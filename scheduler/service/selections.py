@@ -20,15 +20,17 @@ from skerry.scheduler.model.views.jobs import (
     HeldView,
     JobStatusView,
     ReleasedView,
+    SignaledView,
     StatusesView,
     UpdatedView,
     WaitedView,
 )
 from skerry.scheduler.service import limits
-from skerry.scheduler.service.changes import Changes, NotApplicableError
-from skerry.scheduler.service.errors import ForbiddenError, NotFoundError
+from skerry.scheduler.service.changes import Changes
+from skerry.scheduler.service.errors import ForbiddenError, NotApplicableError, NotFoundError
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.subscriptions import Subscriptions
+from skerry.scheduler.service.time_limits import NewLimit
 from skerry.scheduler.store.codec import JobStatus
 from skerry.scheduler.store.reader import Reader
 
@@ -46,6 +48,7 @@ class _Verb(NamedTuple):
 
 _CANCEL, _HOLD = _Verb("cancel", "canceled"), _Verb("hold", "held")
 _RELEASE, _UPDATE = _Verb("release", "released"), _Verb("update", "updated")
+_SIGNAL = _Verb("signal", "signaled")
 
 
 class Selection(NamedTuple):
@@ -113,11 +116,24 @@ class SelectionService:
         return Sliced({"jobs": [], "unknown": [], "done": is_done}, views)
 
     async def cancel(
-        self, caller: Caller, selection: Selection, instance: str | None = None
+        self,
+        caller: Caller,
+        selection: Selection,
+        instance: str | None = None,
+        *,
+        message: str | None = None,
     ) -> Sliced[CanceledView]:
         """Cancel the jobs that are active, or none if any of the selection is not the caller's."""
-        count, views = await self._change(caller, selection, instance, _CANCEL, Changes.cancel)
+        cancel = partial(Changes.cancel, message=message)
+        count, views = await self._change(caller, selection, instance, _CANCEL, cancel)
         return Sliced({"jobs": [], "unknown": [], "canceled": count}, views)
+
+    async def signal(
+        self, caller: Caller, selection: Selection, instance: str | None = None, *, number: int
+    ) -> Sliced[SignaledView]:
+        signal = partial(Changes.signal, number=number)
+        count, views = await self._change(caller, selection, instance, _SIGNAL, signal)
+        return Sliced({"jobs": [], "unknown": [], "signaled": count}, views)
 
     async def hold(
         self, caller: Caller, selection: Selection, instance: str | None = None
@@ -140,9 +156,9 @@ class SelectionService:
         instance: str | None = None,
         *,
         urgency: int | None = None,
-        duration: float | None = None,
+        limit: NewLimit | None = None,
     ) -> Sliced[UpdatedView]:
-        update = partial(Changes.update, urgency=urgency, duration=duration)
+        update = partial(Changes.update, urgency=urgency, limit=limit)
         count, views = await self._change(caller, selection, instance, _UPDATE, update)
         return Sliced({"jobs": [], "unknown": [], "updated": count}, views)
 
@@ -193,6 +209,7 @@ class SelectionService:
         scope: Selection,
         newest: int,
         refusals: Mapping[int, str] | None = None,
+        more_warnings: Mapping[int, list[str]] | None = None,
     ) -> AsyncIterator[StatusesView]:
         async for jobs, unknown in self._slices(scope, up_to=newest):
             ids, views = [job.id for job in jobs], list[JobStatusView]()
@@ -207,6 +224,8 @@ class SelectionService:
                 }
                 if job.id in warnings and self._lookup.may_see_inside(caller, job):
                     view["warnings"] = warnings[job.id]
+                if more_warnings and job.id in more_warnings:
+                    view["warnings"] = view.get("warnings", []) + more_warnings[job.id]
                 if refusals and job.id in refusals:
                     view["refusal"] = refusals[job.id]
                 views.append(view)
@@ -247,6 +266,11 @@ class SelectionService:
         scope = await self._resolve(caller, selection, instance)
         changes, newest = self._changes_by(caller), self._reader.last_job_id()
         count, forbidden, refusals = 0, list[str](), dict[int, str]()
+
+        def refuse(job: int, error: SkerryError) -> None:
+            if scope.tag is None or not isinstance(error, NotApplicableError):
+                refusals[job] = str(error)
+
         async for jobs, _ in self._slices(scope, up_to=newest):
             async for job in TimeSlice().paced(jobs):
                 if not self._lookup.may_see_inside(caller, job):
@@ -256,12 +280,12 @@ class SelectionService:
                         change(changes, job)
                         count += 1
                     except SkerryError as error:
-                        if scope.tag is None or not isinstance(error, NotApplicableError):
-                            refusals[job.id] = str(error)
+                        refuse(job.id, error)
         if forbidden:
             whose = "belongs to another user" + " or instance" * bool(caller.job)
             others = f" (so do {len(forbidden) - 1:,} more)" if len(forbidden) > 1 else ""
             message = f"job {forbidden[0]} {whose}{others}, so nothing was {verb.participle}"
             raise ForbiddenError(message, forbidden)
-        refusals |= (missed := await changes.make())
-        return count - len(missed), self._views(caller, scope, newest, refusals)
+        async for id, refusal in TimeSlice().paced((missed := await changes.make()).items()):
+            refuse(id, refusal)
+        return count - len(missed), self._views(caller, scope, newest, refusals, changes.warnings)

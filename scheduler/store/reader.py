@@ -14,7 +14,13 @@ from msgspec.structs import astuple, replace
 from skerry.jobspec import idset, jobid
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.eventlog import LogEntry, as_lines, submission_entries
+from skerry.scheduler.model.eventlog import (
+    KEY_FIELD,
+    EventName,
+    LogEntry,
+    as_lines,
+    submission_entries,
+)
 from skerry.scheduler.model.job import Dependency, Failure, Outcome, Result, exit_code
 from skerry.scheduler.model.views.jobs import AttemptView
 from skerry.scheduler.store import appends, codec, search
@@ -278,9 +284,15 @@ class Reader:
 
     def met_dependencies(self, job: int) -> set[str]:
         """Return the descriptions of the dependencies that a job's event log has as met."""
+        return self._logged(job, "dependency-remove", "description")
+
+    def has_logged_key(self, job: int, key: str) -> bool:
+        """Return whether a request with that idempotency key has added to the job's time limit."""
+        return key in self._logged(job, "memo", KEY_FIELD)
+
+    def _logged(self, job: int, name: EventName, field: str) -> set[str]:
         lines = b"".join(append.lines for append in appends.of_jobs(self.db, [job], 0, most=-1))
-        removals = (e for e in appends.entries_of(lines) if e["name"] == "dependency-remove")
-        return {str(entry["context"]["description"]) for entry in removals}
+        return {str(e["context"][field]) for e in appends.entries_of(lines) if e["name"] == name}
 
     def first_entries(self, submitted: Submitted, start: int = 0) -> Iterator[LogEntry]:
         """Yield the first lines of a job's event log, from that one on. They are not stored."""

@@ -1,4 +1,4 @@
-"""The commands that change jobs: `cancel`, `hold`, `release`, `update` and `acknowledge`."""
+"""The commands that change jobs: `cancel`, `kill`, `hold`, `release`, `update`, `acknowledge`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from skerry.api.client.rest import RestClient, batches
 from skerry.api.client.transport import RefusedError
 from skerry.api.text import arguments, counted, job_text, say
 from skerry.api.text.arguments import URGENCY, Option, command, group
-from skerry.jobspec import duration, jobid
+from skerry.jobspec import duration, jobid, signals
 
 if TYPE_CHECKING:
-    from skerry.scheduler.model.views.jobs import StatusesView
+    from skerry.scheduler.model.views.jobs import JobStatusView, StatusesView
 
-_LIMIT_HELP = f"{arguments.TIME_LIMIT_HELP} (default: as it is)"
+_LIMIT_HELP = f"{arguments.TIME_LIMIT_HELP}; +TIME adds to it (default: as it is)"
 
 
 class _Tally:
@@ -27,7 +27,7 @@ class _Tally:
         """`verb`, such as "held", is also the key of the reply's count."""
         self._client, self._verb, self._call = client, verb, call
         self._changed = self._refused = 0
-        self.accepted: list[str] = []
+        self.accepted: list[JobStatusView] = []
 
     def by_ids(self, ids: Sequence[str]) -> None:
         """Change all that may be changed."""
@@ -56,7 +56,7 @@ class _Tally:
             if "refusal" in job:
                 self.refuse(job["refusal"])
             else:
-                self.accepted.append(job["id"])
+                self.accepted.append(job)
         for job_id in reply["unknown"]:
             self.refuse(selection.no_such_job(job_id))
 
@@ -73,10 +73,13 @@ class _Tally:
         return 1 if self._refused else 0
 
 
-@command(*selection.OPTIONS)
+@command(
+    *selection.OPTIONS,
+    Option("-m --message TEXT", "why, for the jobs' reason, which all can read (default: none)"),
+)
 def cancel(args: argparse.Namespace) -> int:
     client = selection.client_for(args)
-    tally = _Tally(client, "canceled", client.cancel_many)
+    tally = _Tally(client, "canceled", partial(client.cancel_many, message=args.message))
     if args.ids:
         tally.by_ids(args.ids)
     elif not tally.by_tag(args):
@@ -86,6 +89,16 @@ def cancel(args: argparse.Namespace) -> int:
             selection.refuse_empty(client, args, args.state and "active")
         tally.by_ids([job["id"] for job in reversed(jobs)])
     return tally.conclude(args)
+
+
+@command(
+    *selection.OPTIONS,
+    Option("-s --signal SIGNAL", "a name or number (default: TERM)", signals.parse, default="TERM"),
+)
+def kill(args: argparse.Namespace) -> int:
+    client = selection.client_for(args)
+    tally = _Tally(client, "signaled", partial(client.signal_many, signal=args.signal))
+    return _change(args, client, tally, "running")
 
 
 @command(*selection.OPTIONS)
@@ -101,29 +114,36 @@ def acknowledge(args: argparse.Namespace) -> None:
 @command(*selection.OPTIONS)
 def hold(args: argparse.Namespace) -> int:
     client = selection.client_for(args)
-    return _change_waiting(args, client, _Tally(client, "held", client.hold_many))
+    return _change(args, client, _Tally(client, "held", client.hold_many), "pending")
+
+
+def _time_limit(text: str) -> float | str:
+    return f"+{duration.parse_addition(text)}s" if text[:1] == "+" else duration.parse_limit(text)
 
 
 @command(
     *selection.OPTIONS,
-    group("changes", URGENCY, Option("-t --time-limit TIME", _LIMIT_HELP, duration.parse_limit)),
+    group("changes", URGENCY, Option("-t --time-limit TIME", _LIMIT_HELP, _time_limit)),
 )
 def update(args: argparse.Namespace) -> int:
     if args.urgency is None and args.time_limit is None:
         args.usage_error("give --urgency or -t")
     client = selection.client_for(args)
     call = partial(client.update_many, urgency=args.urgency, duration=args.time_limit)
-    return _change_waiting(args, client, _Tally(client, "updated", call))
+    tally = _Tally(client, "updated", call)
+    code = _change(args, client, tally, "active" if args.urgency is None else "pending")
+    job_text.stderr_warnings.report_jobs(job for job in tally.accepted if job["state"] == "RUN")
+    return code
 
 
-def _change_waiting(args: argparse.Namespace, client: RestClient, tally: _Tally) -> int:
+def _change(args: argparse.Namespace, client: RestClient, tally: _Tally, among: str) -> int:
     if args.ids:
         tally.by_ids(args.ids)
     elif not tally.by_tag(args):
         # Holding the head of the queue first would let the others start in its place.
-        jobs = selection.picked(client, args, "pending")
+        jobs = selection.picked(client, args, "pending,run" if among == "active" else among)
         tally.by_ids([job["id"] for job in reversed(jobs)])
-    return tally.conclude(args, "pending")
+    return tally.conclude(args, among)
 
 
 @command(*selection.OPTIONS)
@@ -134,7 +154,7 @@ def release(args: argparse.Namespace) -> int:
         is_restored = client.jobs(1, state="unconfirmed", tree="true")["jobs"]
         tally.by_ids(args.ids)
         # Confirming a restored job leaves an older hold, which only --all is to keep.
-        for ids in batches(tally.accepted if is_restored else ()):
+        for ids in batches([job["id"] for job in tally.accepted] if is_restored else ()):
             client.release_many(ids)
         return tally.conclude(args)
     unconfirmed = selection.picked(client, args, "unconfirmed", tree="true")

@@ -59,6 +59,10 @@ _REPLAY = (
     "another body or query gets 422. Each user has their own keys."
 )
 Key = Annotated[str | None, Field(min_length=1, max_length=255), Header("Idempotency-Key", _REPLAY)]
+_REPEAT = "Makes a retry safe: time is added to a job's limit only once for each key."
+AdditionKey = Annotated[
+    str | None, Field(min_length=1, max_length=255), Header("Idempotency-Key", _REPEAT)
+]
 OneJob = Annotated[bytes, bodies.JobspecDocument]
 Jobs = Annotated[bytes, bodies.BulkRequest]
 Trial = Annotated[bytes, bodies.FitRequest]
@@ -113,14 +117,27 @@ async def wait_for_jobs(
 
 @route("POST /v1/jobs/cancel")
 async def cancel_jobs(
-    services: Services, caller: Caller, query: InstanceQuery, asked: SelectionRequest
+    services: Services, caller: Caller, query: InstanceQuery, asked: bodies.CancelRequest
 ) -> JsonStream[views.CanceledView]:
     """Cancel those that are active. If any is not yours, none is: the 403 has `forbidden`.
 
     Waiting jobs go first and the newest first, so none starts or fails because another has gone.
     Up to 1,000 are one commit. More take several, and the reply comes after the last.
     """
-    return _streamed(await services.selections.cancel(caller, asked.selection, query.instance))
+    cancel = services.selections.cancel
+    return _streamed(await cancel(caller, asked.selection, query.instance, message=asked.message))
+
+
+@route("POST /v1/jobs/signal")
+async def signal_jobs(
+    services: Services, caller: Caller, query: InstanceQuery, asked: bodies.SignalRequest
+) -> JsonStream[views.SignaledView]:
+    """Signal the tasks of those that run. Rights are as for a cancel.
+
+    A job that was not reached has a `refusal`. A tag passes over the jobs that do not run.
+    """
+    signal = services.selections.signal
+    return _streamed(await signal(caller, asked.selection, query.instance, number=asked.signal))
 
 
 @route("POST /v1/jobs/hold")
@@ -147,11 +164,15 @@ async def release_jobs(
 
 @route("POST /v1/jobs/update")
 async def update_jobs(
-    services: Services, caller: Caller, query: InstanceQuery, asked: bodies.UpdateRequest
+    services: Services,
+    caller: Caller,
+    query: InstanceQuery,
+    asked: bodies.UpdateRequest,
+    key: AdditionKey,
 ) -> JsonStream[views.UpdatedView]:
-    """Give those that wait a new urgency, time limit, or both. Otherwise it is like a hold."""
+    """Give them a new time limit, or those that wait a new urgency or both. It is like a hold."""
     updating = services.selections.update(
-        caller, asked.selection, query.instance, urgency=asked.urgency, duration=asked.duration
+        caller, asked.selection, query.instance, urgency=asked.urgency, limit=asked.limit(key)
     )
     return _streamed(await updating)
 
@@ -175,16 +196,33 @@ async def get_job(
 
 @route("PATCH /v1/jobs/{id}")
 async def update_job(
-    services: Services, caller: Caller, id: str, new: JobUpdate
+    services: Services, caller: Caller, id: str, new: JobUpdate, key: AdditionKey
 ) -> Json[views.JobView]:
-    """Change a waiting job's urgency, its time limit, or both."""
-    return Json(await services.jobs.update(caller, id, new.urgency, new.duration))
+    """Change a waiting job's urgency and time limit, or a running job's time limit.
+
+    Unless you are an admin, a running job gets no more time than its queue allows (422), and none
+    that would delay a reservation (409). A limit that has passed already is refused (409).
+    """
+    return Json(await services.jobs.update(caller, id, new.urgency, new.limit(key)))
 
 
 @route("POST /v1/jobs/{id}/cancel")
-async def cancel_job(services: Services, caller: Caller, id: str) -> Json[views.JobView]:
+async def cancel_job(
+    services: Services, caller: Caller, id: str, why: bodies.JobCancel
+) -> Json[views.JobView]:
     """SIGTERM, then SIGKILL. Harmless if the job has ended."""
-    return Json(await services.jobs.cancel(caller, id))
+    return Json(await services.jobs.cancel(caller, id, why.message))
+
+
+@route("POST /v1/jobs/{id}/signal")
+async def signal_job(
+    services: Services, caller: Caller, id: str, asked: bodies.JobSignal
+) -> Json[views.JobView]:
+    """Signal the job's tasks on all its nodes, and the jobs of its instance. It cancels nothing.
+
+    The reply comes once they have had it. If a node cannot be reached, none gets it (409).
+    """
+    return Json(await services.jobs.signal(caller, id, asked.signal))
 
 
 @route("POST /v1/jobs/{id}/hold")

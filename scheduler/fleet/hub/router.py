@@ -32,7 +32,18 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from skerry.scheduler.model.job import Job
-from skerry.scheduler.model.parts import Halt, HeldGpus, Host, Launch, Lines, Live, NodeLaunch
+from skerry.scheduler.model.parts import (
+    Delivery,
+    Halt,
+    HeldGpus,
+    Host,
+    Launch,
+    Lines,
+    Live,
+    Miss,
+    NodeLaunch,
+    TimeLimit,
+)
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import layout, output
 from skerry.scheduler.node.launch.layout import hostfile_path, split
@@ -68,6 +79,7 @@ class Router:
         # Where no task is run, no agent is needed to hold a grant.
         self._remote = registry.by_rank if runtime.role.runs_tasks else {}
         self._staged: dict[PartKey, asyncio.Task[None]] = {}  # that no node has been told to start
+        self._staged_limits: dict[PartKey, TimeLimit] = {}  # that are to follow those launches
         self._pairs = nodes.LastEncoded()
         self._loop = asyncio.get_running_loop()
 
@@ -172,12 +184,46 @@ class Router:
         """Pass an instance's warning signal on, if the part runs and can be reached now."""
         self._node(part.rank).order(protocol.Warn(part, number))
 
+    def set_limit(self, part: PartKey, limit: TimeLimit) -> None:
+        """Give the part another time limit, now or when its node is next reached."""
+        if part in self._staged:
+            self._staged_limits[part] = limit
+        else:
+            self._node(part.rank).order(protocol.SetLimit(part, limit))
+
+    async def signal(self, deliveries: Iterable[Delivery]) -> dict[PartKey, Miss]:
+        """Make the deliveries, and return why, for each part that has not got its signal."""
+        misses: dict[PartKey, Miss] = {}
+        by_node: dict[nodes.NodeHandle, dict[PartKey, Delivery]] = defaultdict(dict)
+
+        async def ask(node: nodes.NodeHandle, own: Mapping[PartKey, Delivery]) -> None:
+            failure: Miss = "silent" if node.session else "down"
+            try:
+                answer = await node.ask(protocol.SendSignals(list(own.values())))
+                misses.update((part, miss) for part, miss in answer if part in own)
+            except SkerryError:
+                misses.update(dict.fromkeys(own, failure))
+
+        async for each in TimeSlice().paced(deliveries):
+            if each.part in self._staged:
+                misses[each.part] = "starting"
+            else:
+                by_node[self._node(each.part.rank)][each.part] = each
+        async with asyncio.TaskGroup() as asking:
+            for number, (node, own) in enumerate(by_node.items(), 1):
+                asking.create_task(ask(node, own))
+                if not number % _PARTS_AT_ONCE:
+                    await asyncio.sleep(0)
+        return misses
+
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         self._node(part.rank).order(protocol.PassBarrier(part, number, Raw(self._pairs.of(pairs))))
 
     def forget(self, part: PartKey) -> None:
         if part in self._staged:
             self._staged.pop(part).cancel()
+        if self._staged_limits:
+            self._staged_limits.pop(part, None)
         self._remote.get(part.rank, self.local).forget(part)
         if part in self.output.parts:
             self.output.forget(part)
@@ -266,6 +312,8 @@ class Router:
             self._start(some)
             for each in some:
                 del self._staged[each.key]
+                if limit := self._staged_limits.pop(each.key, None):
+                    self.set_limit(each.key, limit)
 
     async def _read_hostfile(self, launch: Launch) -> str:
         """Return its text: from the job's node, or from the daemon's if the job has several."""

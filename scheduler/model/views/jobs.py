@@ -183,7 +183,7 @@ class JobStatusView(TypedDict):
     warnings: NotRequired[list[str]]
     """If it has any, and is yours or you are an admin."""
     refusal: NotRequired[str]
-    """Why a hold, release or update has left it as it was."""
+    """Why a hold, release or update has left it as it was, or a signal has not reached it."""
 
 
 class StatusesView(TypedDict):
@@ -208,6 +208,13 @@ class CanceledView(StatusesView):
     """How many of them were active."""
 
 
+class SignaledView(StatusesView):
+    """How the selected jobs stand after a signal."""
+
+    signaled: int
+    """How many of them have had it, on all their nodes."""
+
+
 class HeldView(StatusesView):
     """How the selected jobs stand after a hold."""
 
@@ -226,7 +233,7 @@ class UpdatedView(StatusesView):
     """How the selected jobs stand after an update."""
 
     updated: int
-    """How many of them were waiting, and now have the new values."""
+    """How many of them now have the new values."""
 
 
 class AttemptView(TypedDict):

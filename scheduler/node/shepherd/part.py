@@ -25,7 +25,7 @@ from .forking import Forks, Mailbox, become, fork
 from .health import TRIAL_FORKS, NodeHealth
 from .home import Home
 from .lease import PartLease, mind
-from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now
+from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now, send
 from .mounts import Mounts
 from .output import FLUSH_SECONDS, WRAP_UP, Dropped, OutputPump, Streams
 from .ports import Ports
@@ -191,6 +191,10 @@ class Part:
         self._stopped_at = 0.0
         self._is_signal_due = False
         self._has_leftovers = False  # Its tasks ended by themselves, and others ran on.
+        self._is_paused = False  # by a user's SIGSTOP
+        self._limit: tuple[float, Sequence[tuple[int, float, bool]]] | None = None  # as in `Limit`
+        self._clock = 0.0  # from which those count: its start, plus the time that it was frozen
+        self._warnings: list[tuple[int, Callable[[], None]]] = []  # each signal with its alarm
         self._warnings_due: list[int] = []
         self._status: int | None = None  # the greatest wait status so far, or a culprit's
         self._has_culprit = False
@@ -246,6 +250,7 @@ class Part:
 
     def start(self, plan: Plan, cleanup: Command | None) -> None:
         self._plan, self.tree.began = plan, now()
+        self._limit = self._limit or (plan.get("duration", 0), plan.get("warnings", ()))
         self._output.spool = plan.get("spool")
         self._cleanup.command = cleanup
         if "lease" in plan:
@@ -270,8 +275,8 @@ class Part:
             if not self._has_spawned:  # No container was made.
                 self._cleanup.command = None
                 self.inspect_soon()
-        elif "duration" in plan:
-            self.alarms.set(self._on_start_timeout, max(plan["duration"], _START_SECONDS))
+        else:
+            self._arm_limit()
 
     def inherit(self, tmpdir: str, command: Command | None, why: str) -> None:
         """Kill whatever is left of a part whose fate is unknown, and then report it lost."""
@@ -357,13 +362,40 @@ class Part:
         self._node.health.has_worked = True
         ports = self._ports.picked if self._ports else None
         self._node.report(self, protocol.Started(self.key, at, ports))
-        if "duration" in self._plan:
-            self.alarms.set(self._on_time_limit, clock + self._plan["duration"] - now())
-        for signum, due, is_own in self._plan.get("warnings", ()):
+        self._clock = clock
+        self._arm_limit(is_first=True)
+
+    def set_limit(self, seconds: float, warnings: Sequence[tuple[int, float, bool]]) -> None:
+        self._limit = seconds, warnings
+        if self.state in _WORKING:
+            self._arm_limit()
+
+    def _arm_limit(self, *, is_first: bool = False) -> None:
+        """Set the alarms of the time limit and its warnings, in place of any earlier ones.
+
+        A warning that a new limit makes overdue is sent at once, unless it has had its turn.
+        """
+        seconds, warnings = self._limit or (0, ())
+        if self.state is State.STARTING:
+            action, due = self._on_start_timeout, self.tree.began + max(seconds, _START_SECONDS)
+            warnings = ()
+        else:
+            action, due = self._on_time_limit, self._clock + seconds
+        self.alarms.pop(action, None)
+        if seconds:
+            self.alarms.set(action, due - now())
+        past = [signum for signum, alarm in self._warnings if not self.alarms.pop(alarm, None)]
+        self._warnings.clear()
+        for signum, after, is_own in sorted(warnings, key=lambda warning: warning[1]):
             # A script that died of a warning would have its instance's jobs canceled.
             is_for_all = is_own and "has_instance" not in self._plan
-            send = self._warn_tasks if is_for_all else self.warn_listeners
-            self.alarms.set(partial(send, signum), clock + due - now())
+            alarm = partial(self._warn_tasks if is_for_all else self.warn_listeners, signum)
+            self._warnings.append((signum, alarm))
+            left = self._clock + after - now()
+            if signum in past and left <= 0:
+                past.remove(signum)
+            elif after > 0 or not is_first:  # It would kill a task that has yet to set its handler.
+                self.alarms.set(alarm, left)
 
     def _on_spawn_failure(self, failure: SpawnFailed, by_starter: bool) -> None:
         """Fail the job, or if the fault is the node's, mark the node unfit."""
@@ -449,8 +481,8 @@ class Part:
             self.fail("exit-timeout", f"other tasks still ran {when} (see exit-timeout)")
 
     def _on_time_limit(self) -> None:
-        if self.state is State.RUNNING and not self.stop_signal:
-            note = f"reached its time limit of {self._plan['duration']:g} s"
+        if self.state is State.RUNNING and self._limit and not self.stop_signal:
+            note = f"reached its time limit of {self._limit[0]:g} s"
             self.fail("timeout", note, signal.SIGALRM)
         elif self.state is State.AWAITING_JOBS:
             self.fail(protocol.WAIT_TIMEOUT, "", signal.SIGALRM)
@@ -464,6 +496,38 @@ class Part:
         if self.state is State.RUNNING and not self.stop_signal:
             self._warnings_due.append(signum)
             self.inspect_soon()
+
+    def take_signal(
+        self, signum: int, is_warning: bool, table: proctrack.ProcessTable
+    ) -> protocol.Miss | None:
+        """Send a user's signal, or return why not. Raises OSError if no process can be listed."""
+        if self.state < State.RUNNING:
+            return "starting"
+        if not self.tree.tasks:
+            return "ended"
+        if self.lease and self.lease.frozen_at:
+            return "frozen"
+        if is_warning:
+            self._warnings_due.append(signum)
+            self.inspect_soon()
+        elif signum in (signal.SIGSTOP, signal.SIGCONT):
+            self._pause_or_continue(signum, table)
+        else:
+            self.tree.signal_tasks(signum)
+        return None
+
+    def _pause_or_continue(self, signum: int, table: proctrack.ProcessTable) -> None:
+        """Signal all its processes, since no launcher or container's client can pass SIGSTOP on."""
+        others = [one for one in self._processes(table) if one.group not in self.tree.tasks]
+        self._is_paused = signum == signal.SIGSTOP
+        self.tree.signal_tasks(signum)
+        for process in others:
+            send(process, signum)
+
+    def _processes(self, table: proctrack.ProcessTable) -> list[Process]:
+        """Return its members, and the processes that a container engine runs for it."""
+        contained = table.contained(self.tree) if self._cleanup.command else ()
+        return list({one.pid: one for one in (*table.members(self.tree), *contained)}.values())
 
     def _send_to_listeners(self, members: list[Process], signum: int) -> None:
         def work() -> None:
@@ -510,8 +574,7 @@ class Part:
     def describe(self, table: proctrack.ProcessTable) -> protocol.LivePart:
         """Return its usage and its processes, with those that a container engine runs for it."""
         self.measure(table)
-        contained = table.contained(self.tree) if self._cleanup.command else ()
-        members = {one.pid: one for one in (*table.members(self.tree), *contained)}.values()
+        members = self._processes(table)
         cpu_seconds = self.meter.cpu_seconds + sum(one.cpu_seconds for one in members)
         living = [(one.pid, one.name, cpus_of(one.pid)) for one in members if not one.dead]
         return self.key, living, (cpu_seconds, self.meter.peak_memory)
@@ -580,7 +643,8 @@ class Part:
 
     def thaw(self) -> None:
         if self.lease and self.is_frozen:
-            self.alarms.postpone(self.lease.thaw())
+            self.alarms.postpone(seconds := self.lease.thaw())
+            self._clock += seconds
 
     def _dismiss_minder(self, lease: PartLease) -> None:
         if lease.minder:
@@ -602,6 +666,8 @@ class Part:
                 return
             self.stop_signal = signal.SIGKILL  # Its next attempt may have begun.
             self._dismiss_minder(self.lease)
+        if self._is_paused and table and self.stop_signal not in (0, signal.SIGKILL):
+            self._pause_or_continue(signal.SIGCONT, table)  # or its grace would be of no use
         if not self.tree.is_working:
             self._wind_up(members)
         elif self.stop_signal == signal.SIGKILL:
@@ -704,5 +770,6 @@ class Part:
         self._enter(State.ENDED)
         ended = protocol.Ended(self.key, time.time(), self._status, notes, usage, spooled)
         self._node.report(self, ended)
-        self.alarms.clear()  # These two refer back to the part, which would wait for a collection.
+        self.alarms.clear()  # These refer back to the part, which would wait for a collection.
+        self._warnings.clear()
         del self._output

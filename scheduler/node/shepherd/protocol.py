@@ -39,6 +39,7 @@ FailureType = Literal[  # mypy holds these to the model's, which a shepherd may 
     "mpi-abort", "lost", "node-lost", "node-unfit",
 ]
 # fmt: on
+Miss = Literal["starting", "ended", "frozen", "silent"]  # why a part has not got a signal
 MPI_ABORT: FailureType = "mpi-abort"
 MPI_FAILURE: FailureType = "mpi"
 NODE_LOST: FailureType = "node-lost"
@@ -216,6 +217,14 @@ class Warn(NamedTuple):
     signal: int
 
 
+class Limit(NamedTuple):
+    """Replaces the `duration` and the `warnings` of a part's plan. A repeat changes nothing."""
+
+    key: Key
+    duration: float  # 0 is none
+    warnings: Sequence[tuple[int, float, bool]]
+
+
 class Kill(NamedTuple):
     """Fails a part, with no grace."""
 
@@ -278,6 +287,13 @@ class Inspect(NamedTuple):
     jobs: list[int] | None
 
 
+class Signal(NamedTuple):
+    """Signals the tasks of parts, or with the signal 0 only finds out if it could."""
+
+    number: int
+    deliveries: Sequence[tuple[Key, int, bool]]  # each with its signal, and whether it is a `Warn`
+
+
 class Errand(NamedTuple):
     """Works on a user's files, as that user and not after `until`. `ErrandDone` answers."""
 
@@ -292,9 +308,9 @@ class Errand(NamedTuple):
 
 
 SuccessorRequest = Follow | Recall | Reclaim
-Order = Stop | Warn | Kill | Disown | Pass
+Order = Stop | Warn | Limit | Kill | Disown | Pass
 PartRequest = Launch | Adopt | Forget | SuccessorRequest | Order
-NodeRequest = Open | Adopted | Renew | Check | GiveUp | Inspect | Errand
+NodeRequest = Open | Adopted | Renew | Check | GiveUp | Inspect | Signal | Errand
 Request = PartRequest | NodeRequest
 
 
@@ -406,6 +422,13 @@ class Answer(NamedTuple):
     parts: list[LivePart]
 
 
+class Signaled(NamedTuple):
+    """The reply to `Signal`."""
+
+    number: int
+    misses: Sequence[Miss | None]  # one for each delivery
+
+
 class ErrandDone(NamedTuple):
     """The reply to `Errand`."""
 
@@ -422,7 +445,8 @@ class Rejected(NamedTuple):
 
 
 Report = Began | Started | Failed | Noted | Barrier | Ended
-Reply = Report | Returned | Hello | Busy | Opened | Health | Answer | ErrandDone | Rejected
+Numbered = Answer | Signaled | ErrandDone
+Reply = Report | Returned | Hello | Busy | Opened | Health | Numbered | Rejected
 
 
 class Unknown(NamedTuple):

@@ -103,6 +103,8 @@ class Supervisor:
                 part.stop(signum, least_grace)
             case protocol.Warn(_, signum):
                 part.warn_listeners(signum)
+            case protocol.Limit(_, seconds, warnings):
+                part.set_limit(seconds, warnings)
             case protocol.Kill(_, kind, note):
                 part.fail(kind, note)
                 part.kill()
@@ -143,10 +145,25 @@ class Supervisor:
                     live = [part.describe(table) for part in asked if part.has_processes]
                 self._release_reports()
                 self.outbox.append(protocol.Answer(number, live))
+            case protocol.Signal():
+                self._signal(request)
             case protocol.Errand():
                 errands.start(request, self.node.forks, self.outbox.append)
             case _:
                 assert_never(request)
+
+    def _signal(self, request: protocol.Signal) -> None:
+        if self._lease_ends <= now():
+            self._freeze()  # The watchdog may have, and SIGCONT must not undo that.
+        table, misses = self._process_table(), list[protocol.Miss | None]()
+        for (job, attempt, rank), signum, is_warning in request.deliveries:
+            part = self._parts.get((job, attempt, rank))
+            try:
+                misses.append(part.take_signal(signum, is_warning, table) if part else "ended")
+            except OSError:
+                misses.append("silent")
+        self._release_reports()
+        self.outbox.append(protocol.Signaled(request.number, misses))
 
     def _open(self, request: protocol.Open) -> None:
         journal, cgroups = self._journal, self.node.cgroups

@@ -215,6 +215,8 @@ def ask_of_real_nodes(daemon, ask):
     daemon.wait(daemon.submit({"command": ["sh", "-c", "kill -9 $$"], "retries": 1}))
     owner = daemon.cli("batch", "--wrap", *SLEEP).stdout.strip()
     eventually(lambda: ask(daemon, "GET /v1/jobs/{id}/processes", 200, at=owner)["processes"])
+    ask(daemon, "POST /v1/jobs/{id}/signal", 200, {"signal": "CONT"}, at=owner)
+    ask(daemon, "POST /v1/jobs/signal", 200, {"ids": [owner, "f2"], "signal": 18})
     ask(daemon, "POST /v1/jobs", 201, {"command": SLEEP}, instance=owner)
     ask(daemon, "GET /v1/jobs", 200, tree=True)
     ask(daemon, "GET /v1/resources", 200, instance=owner)

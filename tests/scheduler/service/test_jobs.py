@@ -21,6 +21,7 @@ from skerry.scheduler.service.errors import (
     NotFoundError,
 )
 from skerry.scheduler.service.queries import JobFilter
+from skerry.scheduler.service.time_limits import NewLimit
 from tests.scheduler.service.users import ADA, ADMIN, BOB, WHOLE_NODE, end, submit, submit_copies
 
 
@@ -98,10 +99,10 @@ def test_a_release_gives_back_the_urgency_that_only_an_admin_could_give(rig, job
 def test_a_new_time_limit_is_held_to_the_queues(rig, jobs):
     id = submit(rig, ADA, urgency=0)
 
-    assert rig.run(jobs.update(ADA, id, duration=7200))["duration"] == 7200
+    assert rig.run(jobs.update(ADA, id, limit=NewLimit(7200)))["duration"] == 7200
     for duration in 7201, 0:
         with pytest.raises(UnsatisfiableError) as refused:
-            rig.run(jobs.update(ADA, id, duration=duration))
+            rig.run(jobs.update(ADA, id, limit=NewLimit(duration)))
         assert refused.value.reason["code"] == "over_limit"
 
 
@@ -175,12 +176,13 @@ def test_a_list_leaves_out_a_job_that_stops_waiting_before_its_turn(rig, jobs, m
 
 
 def test_a_change_that_another_overtakes_does_not_say_that_its_job_has_started(rig, jobs):
-    id = submit(rig, ADA, urgency=0)
+    submit(rig, ADA, WHOLE_NODE)
+    id = submit(rig, ADA, WHOLE_NODE)
 
     async def both():
-        updates = (jobs.update(ADA, id, duration=limit) for limit in (60, 120))
+        updates = (jobs.update(ADA, id, urgency) for urgency in (4, 8))
         return await asyncio.gather(*updates, return_exceptions=True)
 
     first, second = rig.run(both())
 
-    assert "changed meanwhile" in str(first) and second["duration"] == 120
+    assert "changed meanwhile" in str(first) and second["urgency"] == 8

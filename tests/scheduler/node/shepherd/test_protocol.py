@@ -21,9 +21,10 @@ FORMATS = [
         protocol.Request,
         """launch key plan; adopt key plan; forget key; follow key after plan until; recall key;
         reclaim key; stop key signal least_grace; warn key signal;
-        kill key type note; disown key; pass key round pairs;
+        limit key duration warnings; kill key type note; disown key; pass key round pairs;
         open contains directory lineage temporary mark; adopted; renew until; check until; giveup;
-        inspect number jobs; errand uid group umask read empty append until number""",
+        inspect number jobs; signal number deliveries;
+        errand uid group umask read empty append until number""",
     ),
     (
         protocol.Reply,
@@ -32,8 +33,8 @@ FORMATS = [
         barrier key round pairs parties; ended key at status notes usage spooled;
         returned key until; hello version revision; busy pid;
         opened keys journal_incomplete abilities ended former_state has_instances lacks_successors;
-        health trouble answers_check; answer number parts; erranddone number error text unwritten;
-        rejected what""",
+        health trouble answers_check; answer number parts; signaled number misses;
+        erranddone number error text unwritten; rejected what""",
     ),
     (
         journal.Record,
