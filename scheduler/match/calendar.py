@@ -20,7 +20,7 @@ Work that grows with the cluster is counted as `effort`, and given a budget it i
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import reduce
 from math import inf, nextafter
@@ -222,13 +222,28 @@ class Calendar:
 
     def effort_for_first(self, request: Request) -> float:
         """Return about what effort the request would take as the first to be reserved."""
-        changed, effort = self._running.behind
-        compiled, reserver = self._matcher.compile(request), self._caches.reserver
-        if not isinstance(compiled, CompiledRequest):
-            return 0
-        if not reserver.is_wide(compiled):
-            effort += self._open_ended.behind
-        return effort + reserver.effort_for_first(compiled, changed)
+        return self._caches.reserver.effort_for_first(request, self._running, self._open_ended)
+
+    def horizon(
+        self, waiting: Iterable[tuple[Request, float]], now: float, end: float, budget: float
+    ) -> float:
+        """Return a time after `end` before which no such request and duration can get a start.
+
+        If there is none, or the budget does not suffice to find it, return NOW.
+        """
+        if not (table := self._valid_table()) or not table.starts:
+            return NOW
+        reserver, horizon, limit = self._caches.reserver, inf, self._running.effort + budget
+        for request, duration in waiting:
+            search = reserver.not_before(table, request, now, duration or inf, end)
+            try:
+                while self._running.effort < limit:
+                    next(search)
+                return NOW
+            except StopIteration as stop:
+                if (horizon := min(horizon, stop.value)) == NOW:
+                    break
+        return horizon
 
     def resume(self, budget: float) -> None:
         """Go on where `match` has paused."""
@@ -259,7 +274,8 @@ class Calendar:
         """
         table, limit = self._current_table(), self.effort + tally.choices + budget
         if self._search is None or self._search[0] != job:
-            self._search = job, self._searching(table, job, request, now, duration or inf)
+            search = self._caches.reserver.search
+            self._search = job, search(table, self._open_ended, job, request, now, duration or inf)
         try:
             while self.effort + tally.choices < limit:
                 next(self._search[1])
@@ -300,31 +316,6 @@ class Calendar:
                 return allocation
             most *= 4
         return None
-
-    def _searching(
-        self, table: ReservationTable, job: int, request: Request, now: float, duration: float
-    ) -> Search:
-        compiled, reserver = self._matcher.compile(request), self._caches.reserver
-        yield from self._running.catch_up()
-        if not isinstance(compiled, CompiledRequest):
-            return None
-        single, open_ended = single_of(compiled), self._open_ended
-        if single and (found := (yield from reserver.by_units(table, compiled, now, duration))):
-            return found
-        yield from open_ended.catch_up()
-        if not open_ended.in_service(request, compiled):
-            return None
-        yield
-        for allocation in table.take_endless():
-            open_ended.promise(allocation)
-            yield
-        may_have_a_start = not single and open_ended.may_have_a_start(request, duration)
-        if may_have_a_start and (
-            found := (yield from reserver.by_matching(table, request, compiled, now, duration))
-        ):
-            return found
-        claim = yield from open_ended.claim(job, request, compiled)
-        return Reservation.of_allocation(claim, inf, now, inf, self._state.cluster_index)
 
     def _view_until(self, table: ReservationTable, end: float, budget: float = inf) -> Unreserved:
         """Return the view for a job that would end then. The table must have a reservation."""

@@ -6,10 +6,11 @@ now than the counts say. Any other request is placed on the exact ids that earli
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from copy import copy
+from functools import cached_property
 from math import inf
-from operator import itemgetter
+from operator import ge, itemgetter
 from typing import NamedTuple
 
 from skerry.scheduler.match.bits import highest, lowest
@@ -19,7 +20,7 @@ from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.open_ended import first_of, least_missed, swapped
 from skerry.scheduler.match.placement import Placement
 from skerry.scheduler.match.policy import floors
-from skerry.scheduler.match.request import MEMORY
+from skerry.scheduler.match.request import MEMORY, SIZED
 from skerry.scheduler.match.topology import NodeTopology, eligible
 from skerry.scheduler.model.allocation import Grant
 
@@ -30,7 +31,7 @@ Lack = tuple[int, int, int]  # GPUs, memory and cores
 _Counts = tuple[float, int, int, int, int]
 _TAKEN_WHOLE, _SHARED, _IDLE = -1, 0, 1
 _NO_GRANT = Grant(0, 0)
-_since = itemgetter(0)
+_since, _least = itemgetter(0), itemgetter(1)
 _new = tuple.__new__
 
 
@@ -44,7 +45,7 @@ class Portion:
         self.vacancy = _IDLE if unit.exclusive else _SHARED if unit.vertex.total else _TAKEN_WHOLE
         self.hosts, self.is_one_per_node = chunk.hosts, chunk.one_per_node
         self._buckets = chunk.buckets
-        self._floors = [] if unit.exclusive else floors(unit.vertex.total)
+        self._floors = dict(sorted([] if unit.exclusive else floors(unit.vertex.total), key=_least))
         shapes = chunk.context.cluster_index.ranks_of.items()
         hosts = [topo for topo, ranks in shapes if ranks & chunk.hosts]
         self.counted_on = frozenset(filter(self._is_counted_on, hosts))
@@ -54,7 +55,7 @@ class Portion:
     def weakest(portions: Sequence["Portion"], hosts: int, *, is_any: bool) -> "Portion":
         """Return counts that a node must have to be of use to any of them; if `is_any`, none."""
         weakest = copy(portions[0])
-        weakest.hosts, weakest._floors = hosts, []
+        weakest.hosts, weakest._floors = hosts, {}
         weakest.cores = 0 if is_any else min(portion.cores for portion in portions)
         weakest.gpus = 0 if is_any else min(portion.gpus for portion in portions)
         weakest.memory = 0 if is_any else min(portion.memory for portion in portions)
@@ -66,9 +67,37 @@ class Portion:
     def passing(self, index: Index, nodes: int) -> int:
         """Return those of the nodes that the index does not rule out."""
         nodes &= index.nodes_in(self._buckets) if nodes else 0
-        for measure, least in self._floors:
+        for measure, least in self._floors.items():
             nodes = nodes and index.gauge(measure).at_least(least, nodes)
         return nodes
+
+    def covers(self, other: "Portion") -> bool:
+        """Return whether this asks for no less than the other, of counts, gauges and hosts."""
+        if self.cores < other.cores or self.memory < other.memory or self.gpus < other.gpus:
+            return False
+        if self.vacancy < other.vacancy or self.hosts | other.hosts != other.hosts:
+            return False
+        return all(self._floors.get(gauge, 0) >= least for gauge, least in other._floors.items())
+
+    def implies(self, other: "Portion") -> bool:
+        """Return whether the other, which this covers, surely fits wherever this does."""
+        # On a degraded node, counts do not tell whether a whole one fits.
+        if other is self or (other.is_counted_everywhere and other.vacancy != _IDLE):
+            return True
+        (form, sizes), (its_form, its_sizes) = self._parts, other._parts
+        return form == its_form and all(map(ge, sizes, its_sizes))
+
+    @cached_property
+    def _parts(self) -> tuple[Hashable, list[int]]:
+        """The unit but for its amounts of memory and GPU memory, and those."""
+        unit = self.chunk.unit
+        needs = [need for top in unit.needs for need in top.walk()]
+        form = [
+            need.type if need.type in SIZED else (*need[:2], len(need.children), *need[3:])
+            for need in needs
+        ]
+        sizes = [need.amount for need in needs if need.type in SIZED]
+        return (unit.exclusive, unit.options, *form), sizes
 
     def is_counted(self, avail: FreeResources) -> bool:
         if self.vacancy == _IDLE and (avail.out_cores or avail.out_gpus or avail.out_memory):

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
 
-from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex
 from skerry.scheduler.match.node_timeline import NOW, Booking, NodeTimeline, Portion
-from skerry.scheduler.match.openings import Openings
+from skerry.scheduler.match.openings import Openings, Precedents
 from skerry.scheduler.match.readiness import Tiers
 from skerry.scheduler.match.running import BATCH, Running
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -76,13 +75,12 @@ class ReservationTable:
         # The last one goes onto its nodes only as they are asked for: a lone one seldom does.
         self._applied = 0  # how many are on all their nodes
         self._successors: dict[tuple[NodeTimeline, int], NodeTimeline] = {}
-        # The last start of each kind of request. The next of its kind cannot be earlier.
-        self._floors: dict[tuple[Portion, Count, float], float] = {}
+        self.precedents = Precedents()
 
     def copy(self, running: Running) -> "ReservationTable":
         twin = copy(self)
         twin.running, twin._successors = running, {}
-        twin._booked, twin._floors = self._booked.copy(), self._floors.copy()
+        twin._booked, twin.precedents = self._booked.copy(), Precedents()
         twin.starts, twin._endless = self.starts.copy(), self._endless.copy()
         return twin
 
@@ -106,6 +104,7 @@ class ReservationTable:
 
     def note_start(self, allocation: Allocation, end: float) -> None:
         """Put the bookings beside a job that `running` has just been given."""
+        self.precedents = Precedents()
         if not self.reservations:
             return
         running = self.running
@@ -150,24 +149,12 @@ class ReservationTable:
             self.running.effort += sum(2 + len(node.bookings) for node in timelines)
             yield Allocation(tuple(map(_on_rank, ranks, (node.grants[turn] for node in timelines))))
 
-    def earliest(
-        self, portion: Portion, count: Count, now: float, duration: float
-    ) -> Generator[None, None, tuple[float, Tiers] | None]:
-        """Return the first start at which so many units fit, and where; None if there is none."""
-        floor = self._floors.get(key := (portion, count, duration), NOW)
-        if floor == inf:
-            return None
-        openings = yield from self.openings(portion, now, duration, floor)
-        found = yield from openings.earliest(count)
-        self._floors[key] = found[0] if found else inf
-        return found
-
     def openings(
-        self, portion: Portion, now: float, duration: float, floor: float
+        self, portion: Portion, now: float, duration: float
     ) -> Generator[None, None, Openings]:
         """Begin a search beside these reservations."""
         yield from self._apply_last()
-        return Openings(self.running, self._booked, portion, now, duration, floor)
+        return Openings(self.running, self._booked, self.precedents, portion, now, duration)
 
     def _moves_any(self, allocation: Allocation, end: float) -> bool:
         """Return whether a job that has started in a gap might give a reservation another place.
@@ -192,6 +179,8 @@ class ReservationTable:
             self.running.effort += _EFFORT_OF_BOOKING * (2 if node.is_particular else 1)
             if not number % BATCH:
                 yield
+                if self._applied == len(self.reservations):  # by another search
+                    return
         self._applied = len(self.reservations)
         self._successors.clear()
 

@@ -18,15 +18,17 @@ from skerry.scheduler.match.compiled import CompiledGroup, CompiledRequest
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.matcher import Matcher
 from skerry.scheduler.match.node_timeline import NOW, NodeTimeline, Portion
-from skerry.scheduler.match.open_ended import repack_reservation, swapped
+from skerry.scheduler.match.open_ended import OpenEnded, repack_reservation, swapped
 from skerry.scheduler.match.readiness import Readiness
 from skerry.scheduler.match.reservation_table import Reservation, ReservationTable
+from skerry.scheduler.match.running import Running
 from skerry.scheduler.match.state import ReadOnlyState, State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 Search = Generator[None, None, Reservation | None]
 _EFFORT_OF_PLACING = 3  # on one node
 _EFFORT_OF_MATCHING = 12  # the same, for all the matches that one reservation takes
+_EFFORT_OF_BOUNDING = 0.6  # one job's start by a precedent
 _PORTIONS = 2048
 _EXACT_TRIES = 48  # of a request with several chunks, each of which may take milliseconds
 # A job is wide if it takes this many nodes and this part of all. Looking at every node once then
@@ -52,36 +54,92 @@ class Reserver:
         if self._readiness:
             self._readiness.outdate(ranks)
 
-    def is_wide(self, compiled: CompiledRequest) -> bool:
+    def _is_wide(self, compiled: CompiledRequest) -> bool:
         """Return whether the request is of one chunk, and takes much of the cluster."""
         least = max(_WIDE_NODES, len(self._live.cluster.nodes) // _WIDE_PART)
         return compiled.fewest_nodes >= least and single_of(compiled) is not None
 
-    def effort_for_first(self, compiled: CompiledRequest, changed: int) -> float:
-        """Return about what a first reservation takes, once so many more nodes have changed."""
+    def effort_for_first(self, request: Request, running: Running, open_ended: OpenEnded) -> float:
+        """Return about what effort the request would take as the first to be reserved."""
+        compiled, (changed, effort) = self._matcher.compile(request), running.behind
+        if not isinstance(compiled, CompiledRequest):
+            return 0
         by_matching = compiled.fewest_nodes * _EFFORT_OF_MATCHING
-        if not self.is_wide(compiled) or not (single := single_of(compiled)):
-            return by_matching
+        if not self._is_wide(compiled) or not (single := single_of(compiled)):
+            return effort + open_ended.behind + by_matching
         portion, readiness = self.portion_of(single.chunk), self._kept_for(single)
         stale = len(readiness.stale) + changed if readiness else inf
-        warming = min(stale, portion.hosts.bit_count()) * Readiness.effort_on_node(portion)
+        effort += min(stale, portion.hosts.bit_count()) * Readiness.effort_on_node(portion)
         # Where counts do not tell, a claim is found by matching.
-        return warming + (0 if portion.is_counted_everywhere else by_matching)
+        return effort + (0 if portion.is_counted_everywhere else by_matching)
 
-    def by_units(
+    def search(
+        self,
+        table: ReservationTable,
+        open_ended: OpenEnded,
+        job: int,
+        request: Request,
+        now: float,
+        duration: float,
+    ) -> Search:
+        """Search for the next reservation. There is none if too little is in service."""
+        compiled = self._matcher.compile(request)
+        yield from table.running.catch_up()
+        if not isinstance(compiled, CompiledRequest):
+            return None
+        single = single_of(compiled)
+        if single and (found := (yield from self._by_units(table, compiled, now, duration))):
+            return found
+        yield from open_ended.catch_up()
+        if not open_ended.in_service(request, compiled):
+            return None
+        yield
+        for allocation in table.take_endless():
+            open_ended.promise(allocation)
+            yield
+        may_have_a_start = not single and open_ended.may_have_a_start(request, duration)
+        if may_have_a_start and (
+            found := (yield from self._by_matching(table, request, compiled, now, duration))
+        ):
+            return found
+        claim = yield from open_ended.claim(job, request, compiled)
+        return Reservation.of_allocation(claim, inf, now, inf, self._live.cluster_index)
+
+    def not_before(
+        self, table: ReservationTable, request: Request, now: float, duration: float, end: float
+    ) -> Generator[None, None, float]:
+        """Return a time before which the request cannot start, whatever more is reserved.
+
+        Any that is after `end` will do.
+        """
+        compiled = self._matcher.compile(request)
+        table.running.effort += _EFFORT_OF_BOUNDING
+        for chunk, count in compiled.demands if isinstance(compiled, CompiledRequest) else ():
+            portion = self.portion_of(chunk)
+            for each in table.precedents.of(portion, duration):
+                if each.start > end and each.delays(portion, count):
+                    return each.start
+            openings = yield from table.openings(portion, now, duration)
+            start = yield from openings.first(count, count, until=end)
+            if start is None or start > end:
+                return inf if start is None else start
+        return NOW
+
+    def _by_units(
         self, table: ReservationTable, compiled: CompiledRequest, now: float, duration: float
     ) -> Search:
         """Search for a request of one chunk. A wide one that has no start may get a claim."""
         single, running = single_of(compiled), table.running
         assert single, "only equal units can be counted"
         portion, count = self.portion_of(single.chunk), single.count
-        is_wide = self.is_wide(compiled)
+        is_wide = self._is_wide(compiled)
         if is_wide and not table.reservations:
             readiness = self._first_readiness(single)
             yield from readiness.refresh(running, table.node)
             found, table.is_first_wide = readiness.choose(), True
         else:
-            found = yield from table.earliest(portion, count, now, duration)
+            openings = yield from table.openings(portion, now, duration)
+            found = yield from openings.earliest(count)
             if not found and is_wide and portion.is_counted_everywhere:
                 readiness = self._new_readiness(portion, count, has_starts=False)
                 yield from readiness.refresh(running, table.node)
@@ -93,7 +151,7 @@ class Reserver:
         end = _end(since, now, duration)
         return Reservation(max(since, now), since, end, sum(tiers.values()), portion, tiers)
 
-    def by_matching(
+    def _by_matching(
         self,
         table: ReservationTable,
         request: Request,
@@ -108,15 +166,15 @@ class Reserver:
         floor, portions = NOW, []
         for chunk, count in counts.most_common():
             portions.append(portion := self.portion_of(chunk))
-            openings = yield from table.openings(portion, now, duration, floor)
-            if (alone := (yield from openings.first(count, count))) is None:
+            openings = yield from table.openings(portion, now, duration)
+            if (alone := (yield from openings.first(count, count, floor))) is None:
                 return None
             floor = alone
         weakest = Portion.weakest(portions, compiled.allowed, is_any=_takes_regions(compiled))
         view, pool_rank = self._live.copy(), self._live.cluster_index.pool_rank
         moments = [time for time, *_ in table.node(pool_rank).counts]
-        openings = yield from table.openings(weakest, now, duration, floor)
-        for since in _thinned(openings.starts(0, moments=moments)):
+        openings = yield from table.openings(weakest, now, duration)
+        for since in _thinned(openings.starts(0, 0, floor, moments=moments)):
             if since is not None:
                 end, ranks = _end(since, now, duration), openings.changed & openings.units.keys()
                 openings.changed.clear()

@@ -6,7 +6,8 @@ all that would fare no better. Reservations and parking last until resources com
 jumps the queue, so nothing is tried again in vain.
 
 Deferred jobs are reserved for only as far as it takes to rule out a later job that fits, since
-more reservations could not let it in. No job starts until all ahead of it have theirs.
+more reservations could not let it in. A job starts once all ahead of it have theirs, but for many
+that could get none before it ends.
 
 Each exit sends the next pass back to the front. Where the walk takes several passes, as with many
 reservations, exits could keep it from ever ending. A *scout*, a copy of the queue, then finishes
@@ -358,9 +359,14 @@ class BackfillScheduler:
                 break
             finally:
                 matcher.patience = inf
-            starts = start(job, found, now) if found and not front.deferred else ()
+            cost, may_start = _COST_OF_MATCH, not front.deferred
+            if found and not may_start:
+                spent = front.calendar.effort
+                may_start = front.are_made_until(now + (job.span or inf), now, left)
+                cost += int(front.calendar.effort - spent)
+            starts = start(job, found, now) if found and may_start else ()
             before, effort = effort, state.effort
-            cost = _COST_OF_MATCH + effort - before
+            cost += effort - before
             if found and starts:
                 cost += len(found.grants) - (0 if self.runs_tasks else _COST_OF_LAUNCH)
                 on_starts += cost
@@ -542,7 +548,7 @@ class BackfillScheduler:
                 state.parking.for_room(job)
         elif self._is_in_service(job.request):
             state.pending.set_aside(job)
-            front.deferred.append(job)
+            front.defer(job)
             state.promise(job)
             state.revision += 1
         else:

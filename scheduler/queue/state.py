@@ -25,6 +25,8 @@ from skerry.scheduler.queue.size import Size, Sizes
 Withheld = Literal["no_time_left", "preempting"] | QuotaViolation
 
 _MOST_AT_ONCE = 3000  # of the calendar's effort: some 30 ms
+# So many reservations take little time, so a job waits for them even if it would end before them.
+_MOST_AWAITED = 64
 
 
 class Policy(NamedTuple):
@@ -43,6 +45,8 @@ class Reservations:
         self.made: dict[Job, Reservation] = {}  # in turn
         self.deferred: deque[Job] = deque()  # behind those: each is still to get its reservation
         self.made_at = 0.0  # when the first was
+        self._horizon = -inf  # No deferred job can get a start before it.
+        self._next_look = 0  # for a later one, once so many are made
 
     def __iter__(self) -> Iterator[Job]:
         return chain(self.made, self.deferred)
@@ -63,11 +67,27 @@ class Reservations:
         elif job in self.deferred:
             self.deferred[self.deferred.index(job)] = double
 
+    def defer(self, job: Job) -> None:
+        self.deferred.append(job)
+        self._horizon = -inf
+
+    def are_made_until(self, end: float, now: float, budget: float) -> bool:
+        """Return whether no deferred job can get a start by then. False is not certain."""
+        if len(self.deferred) <= _MOST_AWAITED:
+            return not self.deferred
+        if self._horizon <= end < inf and len(self.made) >= self._next_look:
+            waiting = ((job.request, job.span) for job in self.deferred)
+            self._horizon = self.calendar.horizon(waiting, now, end, budget)
+            if self._horizon <= end:  # Looking in vain must not crowd out reserving.
+                self._next_look = len(self.made) * 3 // 2 + 1
+        return end < self._horizon
+
     def defer_all(self) -> None:
         """Drop the reservations. Their jobs keep their turns."""
         self.calendar.clear()
         self.deferred.extendleft(reversed(self.made))
         self.made.clear()
+        self._horizon, self._next_look = -inf, 0
 
     @property
     def is_cold(self) -> bool:

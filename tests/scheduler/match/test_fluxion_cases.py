@@ -38,7 +38,7 @@ class RebookingCalendar(Calendar):
     def book(self, reservation):
         """Books again a reservation that was dropped."""
         list(self._running.catch_up())
-        self._current_plan().add(reservation)
+        self._current_table().add(reservation)
 
 
 class Replay:

@@ -6,7 +6,7 @@ from math import inf
 
 import pytest
 
-from skerry.scheduler.match import unreserved
+from skerry.scheduler.match import openings, unreserved
 from skerry.scheduler.match.calendar import Calendar
 from skerry.scheduler.model.events import ClockTicked, JobsSubmitted
 from skerry.scheduler.queue import backfill
@@ -114,12 +114,17 @@ def with_room(state):
     return [avail for avail in state.index.free if avail.offered()[0]]
 
 
-def compare_with_a_new_calendar(seed):
+def busy_story(seed):
     story = Story(seed)
     for _ in range(55):
         asked, duration = story.wish(SMALL)
         if allocation := story.calendar.match(asked, 0, duration):
             story.start(allocation, duration + story.rng.randrange(1 + seed % 4 * 3))
+    return story
+
+
+def compare_with_a_new_calendar(seed):
+    story = busy_story(seed)
     for _ in range(8):
         story.move_on()
         fresh, table = story.anew(), story.reserve(story.calendar, budget=1)
@@ -148,6 +153,79 @@ def compare_with_a_new_calendar(seed):
 
 def test_a_calendar_that_lives_on_answers_as_a_new_one_does():
     for_each_seed(range(12), compare_with_a_new_calendar)
+
+
+def any_wish(story):
+    rng = story.rng
+    leaves = [f"core[{rng.randint(1, 6)}]"]
+    leaves += rng.choice([[], [], ["gpu"], [f"gpu-memory[{rng.randint(10, 30)}]"]])
+    leaves += rng.choice([[], [f"memory[{rng.randint(1, 16)}]"]])
+    top = rng.choice(["slot[{}]", "node[{}]>slot", "node[{}]x>slot"]).format(rng.randint(1, 9))
+    return story.wish([f"{top}>({','.join(leaves)})"] * 50 + SMALL + story.kinds)
+
+
+def many_reservations(seed):
+    """Makes them in rounds, between which jobs start and the clock moves."""
+    story, made = busy_story(seed), []
+    story.move_on()
+    for _ in range(3):
+        story.waiting = [any_wish(story) for _ in range(15)]
+        horizons = [story.calendar.horizon([wish], story.now, 30, inf) for wish in story.waiting]
+        table = story.reserve(story.calendar, budget=1)
+        assert all(each.start >= horizon for each, horizon in zip(table, horizons, strict=True))
+        made += [(each.start, each.nodes, each.tiers) for each in table]
+        story.now += story.rng.choice([0, 1, 12])
+        asked, duration = story.wish(SMALL)
+        if seed % 2 and (allocation := story.calendar.match(asked, story.now, duration)):
+            story.start(allocation, duration)
+    return made
+
+
+def test_earlier_searches_change_no_reservation_and_none_starts_before_its_horizon(monkeypatch):
+    def compare(seed):
+        with monkeypatch.context() as patched:
+            patched.setattr(openings, "_PRECEDENTS", 0)
+            slowly = many_reservations(seed)
+        assert many_reservations(seed) == slowly
+
+    for_each_seed(range(8), compare)
+
+
+def test_a_small_reservation_does_not_look_at_all_the_nodes_of_earlier_ones():
+    rng, scene = random.Random(1), Scene(copies(machine(2), 400), "pack")
+    calendar, efforts = Calendar(scene.matcher, scene.state), []
+    for job in range(400):
+        scene.state.take(allocation := calendar.match(request("slot>node"), 0, 10))
+        calendar.add(job, allocation, 10 + job)
+    for job in range(400, 600):
+        calendar.reserve(job, request("slot[2]>node"), 0, rng.randrange(1000, 2000))
+        efforts.append(calendar.effort)
+
+    assert efforts[-1] - efforts[-101] < 100 * 30
+
+
+def behind_hundreds(*last):
+    """Returns a node with a free core, its queue, and a short job that has just come."""
+    bench = Bench(copies(machine(3, 2, memory=1000), 1), "conservative")
+    bench.scheduler.keeps_estimates = False
+    bench.submit("slot>(core,gpu[2])", 100)
+    bench.submit("slot>core", 5)
+    waiting = [bench.job(f"slot>(core,gpu,memory[{size}])", 10) for size in range(1, 201)]
+    bench.submit_all(*waiting, *(bench.job(*each) for each in last))
+    return bench, bench.submit("slot>core", 8)
+
+
+def test_a_short_job_waits_for_no_reservation_that_would_come_after_its_end():
+    bench, short = behind_hundreds()
+
+    assert (short.state, len(bench.scheduler._state.reservations.made)) == ("RUN", 1)
+
+
+def test_a_short_job_does_not_delay_the_last_of_hundreds_that_are_to_get_a_reservation():
+    bench, short = behind_hundreds(("slot>core[2]", 10))
+
+    assert short.state == "SCHED"
+    assert list(bench.scheduler.view.reserved.values())[200].start == 5
 
 
 def test_a_job_finds_the_one_node_that_a_reservation_leaves_it():

@@ -31,7 +31,7 @@ def scouting():
     others = bench.submit_all(*(bench.job("slot>core", 1000) for _ in range(60)))
     bench.submit("slot[4]>(core,gpu)", 1000)
     blocked = [bench.job("slot>(core,gpu)", 10) for _ in range(500)]
-    last = bench.job("slot>core", 100)
+    last = bench.job("slot>core", 5000)
     bench.handle(JobsSubmitted([*blocked, last]))
     exits = (PartEnded(open_parts(job)[0], 0, 0) for job in others)
     while not bench.scheduler._scout:
@@ -54,7 +54,7 @@ def test_exits_between_all_passes_do_not_hide_a_job_behind_hundreds_of_reservati
 
 def test_a_scout_starts_a_job_that_arrives_while_it_walks():
     bench, _, exits = scouting()
-    scout, new = bench.scheduler._scout, bench.job("slot>core", 100)
+    scout, new = bench.scheduler._scout, bench.job("slot>core", 5000)
 
     tick(bench, JobsSubmitted([new]))
     while bench.scheduler._scout is scout:
@@ -69,7 +69,7 @@ def test_walks_in_vain_take_no_longer_than_the_last_scout_did_however_seldom_job
     while bench.scheduler._scout:
         tick(bench)
         passes += 1
-    bench.handle(JobsSubmitted([bench.job("slot>core", 100)]))
+    bench.handle(JobsSubmitted([bench.job("slot>core", 5000)]))
 
     for number in range(passes + 1):
         tick(bench, *([] if number % 2 else [next(exits)]))
@@ -97,7 +97,7 @@ def test_a_scout_does_not_pass_a_more_urgent_job():
     bench, last, _ = scouting()
     free = bench.resources.state.totals().cores
 
-    urgent = bench.submit(f"slot[{free}]>core", 100, urgency=20)
+    urgent = bench.submit(f"slot[{free}]>core", 5000, urgency=20)
 
     assert (urgent.state, last.state) == ("RUN", "SCHED")
 
