@@ -1,7 +1,10 @@
 """Writes a jobspec as Flux's command line would, for the short form and for our own."""
 
+import binascii
 import math
+import stat
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from skerry.jobspec import limits, size
@@ -27,6 +30,10 @@ def build(
     grace: float | None = None,
     name: str | None = None,
     cwd: str | None = None,
+    scratch: bool = False,
+    files: Mapping[str, str | bytes | Mapping[str, object]] | None = None,
+    keep: Iterable[str] = (),
+    output: str | None = None,
     environment: Mapping[str, str | None] | None = None,
     login_environment: bool = False,
     umask: int | str | None = None,
@@ -55,6 +62,9 @@ def build(
     `environment` is the whole environment, or with `login_environment` is laid over a login's.
     A `umask` is a number, such as 0o077, or its octal digits as text.
 
+    `files` has the contents of files for the job's temporary directory, by name. With `scratch` the
+    job starts there. What the patterns of `keep` match at its end is kept with it.
+
     Arguments that contradict each other raise JobspecError, whose pointer names the argument.
     Only `parse` checks the rest.
     """
@@ -77,12 +87,18 @@ def build(
         "group": group,
     }
     shell_options = {**(shell_options or {}), **{k: v for k, v in process.items() if v is not None}}
+    if output is not None:
+        stdout = {"stdout": {"type": "file", "path": output}}
+        shell_options["output"] = shell_options.get("output", {}) | stdout
     if environment is not None:
         environment = {k: v for k, v in environment.items() if k not in SECRET_VARIABLES}
     optional = {
         "environment": None if environment is None else packed(environment),
         "login-environment": login_environment or None,
         "cwd": cwd,
+        "scratch": scratch or None,
+        "files": {path: as_file(each) for path, each in files.items()} if files else None,
+        "keep": several(keep) or None,
         "job": {"name": name} if name else None,
         "constraints": constraint or None,
         "gpu": _gpu_filter(gpu_model, gpu_memory if gpus else None) or None,
@@ -113,6 +129,21 @@ def build(
 def several(given: Iterable[T]) -> list[T | str]:
     """Return the items as a list. Text is one item, not its letters."""
     return [given] if isinstance(given, str) else list(given)
+
+
+def as_file(contents: str | bytes | Mapping[str, object]) -> dict[str, object]:
+    """Return an entry for a jobspec's `files`. Contents that begin with #! may be executed."""
+    if isinstance(contents, Mapping):
+        return dict(contents)
+    if not isinstance(contents, str | bytes):
+        raise JobspecError.at("/files", "expected each file's contents, as text or bytes")
+    data = contents if isinstance(contents, bytes) else contents.encode(errors="surrogateescape")
+    mode = stat.S_IFREG | (0o700 if data.startswith(b"#!") else 0o600)
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:  # which would take six bytes in JSON
+            return {"mode": mode, "data": data.decode(), "encoding": "utf-8"}
+    text = binascii.b2a_base64(data, newline=False).decode()
+    return {"mode": mode, "data": text, "encoding": "base64"}
 
 
 def _accelerators(gpus: int, memory: str | int | None, mig: str | None) -> list[dict[str, Any]]:

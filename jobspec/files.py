@@ -1,6 +1,7 @@
-"""Reads the files that a jobspec carries (RFC 37), and checks its paths."""
+"""Reads the files that a jobspec carries (RFC 37) and those that it keeps, and checks paths."""
 
 import binascii
+import glob
 import stat
 from typing import Any
 
@@ -8,10 +9,11 @@ import orjson
 
 from skerry.jobspec import limits
 from skerry.jobspec.errors import JobspecError, pointer_to, quote
-from skerry.jobspec.model import File
+from skerry.jobspec.model import File, ShellOptions, Stream
 from skerry.jobspec.notes import Notes
 
-_FILES = "/attributes/system/files"
+_SYSTEM = "/attributes/system"
+_FILES = f"{_SYSTEM}/files"
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
@@ -80,6 +82,45 @@ def _from_base64(text: str, pointer: str) -> bytes:
         return binascii.a2b_base64("".join(text.split()), strict_mode=True)
     except ValueError:
         raise JobspecError.at(pointer, "not valid base64") from None
+
+
+def read_keep(patterns: object, notes: Notes) -> tuple[str, ...]:
+    """Return the patterns. A fault is no error, since an older release stored anything here."""
+    if not isinstance(patterns, list) or len(patterns) > limits.KEEP_PATTERNS:
+        why = f'expected a list of at most {limits.KEEP_PATTERNS} patterns, such as ["out/*"]'
+        notes.cannot_honour(f"{_SYSTEM}/keep", why)
+        return ()
+    for index, pattern in enumerate(patterns):
+        if not isinstance(pattern, str) or not 0 < len(pattern.encode()) <= limits.PATH_BYTES:
+            why = f"expected a pattern of 1 to {limits.PATH_BYTES} bytes"
+        elif pattern.startswith(("/", "~/", "{{tmpdir}}")) or ".." in pattern.split("/"):
+            why = f"expected a pattern within the job's directory, found {quote(pattern)}"
+        else:
+            continue
+        notes.cannot_honour(f"{_SYSTEM}/keep/{index}", why)
+    return tuple(map(str, patterns))
+
+
+def read_scratch(system: dict[str, Any], notes: Notes) -> bool:
+    if not isinstance(scratch := system["scratch"], bool):
+        notes.cannot_honour(f"{_SYSTEM}/scratch", "expected true or false")
+    elif scratch and "cwd" in system:
+        why = "a scratch job starts in its temporary directory, so it takes no other"
+        notes.cannot_honour(f"{_SYSTEM}/cwd", why)
+    return scratch is True
+
+
+def in_scratch(shell: ShellOptions) -> tuple[ShellOptions, tuple[str, ...]]:
+    """Put relative output files into the temporary directory. Return patterns that keep them."""
+    patterns = []
+
+    def placed(stream: Stream) -> Stream:
+        if stream.path is None or stream.path.startswith("/"):
+            return stream
+        patterns.append(glob.escape(path := stream.path.removeprefix("{{tmpdir}}/")))
+        return stream._replace(path=f"{{{{tmpdir}}}}/{path}")
+
+    return shell._replace(stdout=placed(shell.stdout), stderr=placed(shell.stderr)), (*patterns,)
 
 
 def check_path(path: str, pointer: str) -> None:

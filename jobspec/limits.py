@@ -30,6 +30,8 @@ HOSTS = 1 << 18  # in one hostlist or constraint, and the highest rank that a co
 CPU_NUMBER = 8191  # the highest that Linux can be built for
 AFFINITY_MAP_IDS = 1 << 14  # over all its entries
 PORTS = 16  # of one job
+FILES = 4096  # as in schema.json
+KEEP_PATTERNS = 256
 RETRIES = 1000
 RETRY_DELAY = 7 * 86400  # seconds
 

@@ -138,6 +138,8 @@ class _JobspecFields(NamedTuple):
     login_environment: bool = False  # whether `environment` is laid over a login's
     waits: bool = False  # for the jobs of its instance, once its script has exited with 0
     ports: tuple[str, ...] = ()  # their names
+    scratch: bool = False  # whether it starts in its temporary directory
+    keep: tuple[str, ...] = ()  # patterns for the files to keep, relative to where it starts
 
 
 class Jobspec(_JobspecFields):

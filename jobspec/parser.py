@@ -17,7 +17,7 @@ from skerry.jobspec.builder import build
 from skerry.jobspec.document import copy_with_json, dumps, read_with_json, to_json, walk
 from skerry.jobspec.environment import SECRET_VARIABLES, clean_environment
 from skerry.jobspec.errors import Fault, JobspecError, likely, located, pointer_to, quote
-from skerry.jobspec.files import check_path, read_files
+from skerry.jobspec.files import check_path, in_scratch, read_files, read_keep, read_scratch
 from skerry.jobspec.model import Jobspec, Retry, ShellOptions, Task
 from skerry.jobspec.notes import Notes
 from skerry.jobspec.ports import read_ports
@@ -49,6 +49,11 @@ _SHORT_ORIGINS = {
     "/attributes/system/environment": "/environment",
     "/attributes/system/dependencies": "/dependencies",
     "/attributes/system/cwd": "/cwd",
+    "/attributes/system/files": "/files",
+    "/attributes/system/keep": "/keep",
+    "/attributes/system/shell/options/output/stdout/path": "/output",
+    "/attributes/system/gpu/model": "/gpu_model",
+    "/attributes/system/gpu": "/gpu_model",
     "/attributes/system/no-wait": "/no_wait",
     "/attributes/system/ports": "/ports",
     "/attributes/system/retry-delay": "/retry_delay",
@@ -130,7 +135,12 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
         _note_system_keys(system, notes)
     shell = _read_shell(system, notes) if "shell" in system else _DEFAULT_SHELL
     tasks = read_tasks(document["tasks"], slots, shell, notes)
-    if get("login-environment"):  # A task's own environment is the one that can unset.
+    keep = read_keep(system["keep"], notes) if "keep" in system else ()
+    if scratch := "scratch" in system and read_scratch(system, notes):
+        shell, outputs = in_scratch(shell)  # They would go with the directory.
+        keep = outputs + keep
+    if is_login := scratch or get("login-environment", False):
+        # A task's own environment is the one that can unset.
         unset = {name: None for name, value in get("environment", {}).items() if value is None}
         tasks = tuple(task._replace(environment={**unset, **task.environment}) for task in tasks)
     name = _given_name(system["job"], notes) if "job" in system else None
@@ -174,9 +184,11 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
         retry,
         get("preemptible-after"),
         grace,
-        get("login-environment", False),
+        is_login,
         waits,
         ports,
+        scratch,
+        keep,
     )
     if strict_v1:
         _check_strict_v1(document)

@@ -193,7 +193,8 @@ def _parsed(json: bytes) -> _Stencil | None:
     jobspec = parser.validate(document := orjson.loads(json), json)
     has_secret = "resources" in document and jobspec.json != json
     # Whether a warning signal comes in time depends on the duration.
-    return None if has_secret or jobspec.shell.signal else _Stencil(jobspec)
+    # What a scratch job keeps depends on the paths of its streams.
+    return None if has_secret or jobspec.shell.signal or jobspec.scratch else _Stencil(jobspec)
 
 
 def _with_paths(shell: ShellOptions, paths: dict[str | None, str]) -> ShellOptions:

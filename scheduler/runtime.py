@@ -45,6 +45,7 @@ from skerry.scheduler.service.changes import Changes
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
+from skerry.scheduler.service.kept_files import KeptFileService
 from skerry.scheduler.service.lifetime import LifetimeService
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
@@ -130,6 +131,7 @@ class Runtime:
             page=PageService(table, reader, hub, clock, lookup),
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(daemon, table, store, lookup, viewer, lines, hub, changes_by),
+            kept_files=KeptFileService(home.state, store.jobspecs, lookup),
             selections=SelectionService(daemon, reader, lookup, subscriptions, lines, changes_by),
             queues=QueueService(table, store, lookup),
             lifetime=LifetimeService(daemon, core, clock),

@@ -34,6 +34,7 @@ COMMANDS = {
     "show": ("jobs", "show a job in full", "f2B7xYz"),
     "why": ("jobs", "say why a job waits, or how it ended", "f2B7xYz"),
     "logs": ("follow", "print a job's output; exit with 1 if it all went to files", "-f f2B7xYz"),
+    "fetch": ("fetch", "download the files that a job has kept", "f2B7xYz results"),
     "wait": ("follow", "wait for jobs to end", "--all"),
     "acknowledge": ("control", "keep failed jobs from failing their batch script", "f2B7xYz"),
     "cancel": ("control", "cancel jobs, and do not wait for them to end", "--all --tag sweep"),

@@ -156,6 +156,8 @@ class Executor(concurrent.futures.Executor):
             for word in (*command, *arguments)
         ]
         given = self._options | options
+        if given.get("scratch"):
+            return build(words, **given)
         if "environment" not in given:
             shell_options = given.get("shell_options") or {}
             given["environment"] = submitter.variables_for(dict(os.environ), shell_options)

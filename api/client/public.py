@@ -5,9 +5,12 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 from skerry.api.client import results
+from skerry.api.client.download import download
 from skerry.api.client.events import EventStream
 from skerry.api.client.rest import RestClient, StreamName, Until
 from skerry.api.client.results import Event, Job, Resources, Status
@@ -260,6 +263,19 @@ class Client:
     def follow_logs(self, job: OneJob, stream: StreamName = "stdout") -> Iterator[bytes]:
         """Yield the job's output in pieces as they come, until the job has ended."""
         return self._rest.output(_id(job), _stream(stream), follow=True)
+
+    def files(self, job: OneJob) -> list[results.KeptFile]:
+        """List the files that an ended job has kept."""
+        return [results.to_kept_file(each) for each in self._rest.files(_id(job))["files"]]
+
+    def read_file(self, job: OneJob, path: str) -> bytes:
+        """Return one of those files."""
+        return b"".join(self._rest.file(_id(job), path))
+
+    def fetch(self, job: OneJob, directory: str | PathLike[str] = ".") -> list[Path]:
+        """Write them all into the directory, over any of the same names. Return their paths."""
+        id = _id(job)
+        return [*download(self._rest, id, Path(directory), lambda w: warning_log.report(id, [w]))]
 
     def events(
         self,

@@ -119,6 +119,23 @@ class Resources:
     raw: dict[str, Any] = field(repr=False, compare=False)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KeptFile:
+    """A file that a job has kept."""
+
+    path: str  # relative to the job's directory
+    size: int
+    mode: int  # its permissions
+    mtime: float
+    node: str
+
+
+def to_kept_file(raw: job_views.KeptFileView) -> KeptFile:
+    return KeptFile(
+        path=raw["path"], size=raw["size"], mode=raw["mode"], mtime=raw["mtime"], node=raw["node"]
+    )
+
+
 def to_job(raw: job_views.JobView) -> Job:
     return Job(
         id=raw["id"],

@@ -10,7 +10,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from skerry.api.server import problems
 from skerry.api.server.auth import Authentication
-from skerry.api.server.routes import events, files, jobs, nodes, operations, queues, tokens, ui
+from skerry.api.server.routes import (
+    events,
+    files,
+    jobs,
+    kept_files,
+    nodes,
+    operations,
+    queues,
+    tokens,
+    ui,
+)
 from skerry.api.server.routing import Route, Router
 from skerry.jobspec.errors import quote
 from skerry.scheduler.service.bundle import Services
@@ -27,7 +37,7 @@ async def get_openapi_document() -> Response:
 
 
 # In the order in which they are tried. Submissions come first.
-_MODULES = jobs, queues, events, nodes, tokens, operations, ui, files
+_MODULES = jobs, kept_files, queues, events, nodes, tokens, operations, ui, files
 _ROUTES: list[Route] = [each for module in _MODULES for each in module.route] + route
 
 

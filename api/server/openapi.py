@@ -147,7 +147,7 @@ def document(routes: Iterable[Route]) -> bytes:
     whole["components"]["responses"] = dict(map(_refusal, _REFUSALS))
     for twin in twins[:-1]:
         for method in twin.methods or ():
-            _finish(whole["paths"][twin.path][method.lower()], twin)
+            _finish(whole["paths"][twin.path_format][method.lower()], twin)
     # To a reader of the document, a JobView is a Job.
     return re.sub(rb'(?<=[a-z])View(?=")', b"", orjson.dumps(whole))
 

@@ -1,7 +1,6 @@
 """A batch script: its text, its directives (Flux's RFC 36), and the jobspec that runs it."""
 
 import argparse
-import base64
 import codecs
 import io
 import posixpath
@@ -15,7 +14,7 @@ from skerry.api.submit import Document, job_options, lint, submission
 from skerry.api.text import say
 from skerry.api.text.arguments import Arguments, Option, command_words
 from skerry.jobspec import limits
-from skerry.jobspec.environment import is_utf8
+from skerry.jobspec.builder import as_file
 from skerry.jobspec.errors import SkerryError, quote
 
 _DIRECTIVE = re.compile(r"(\W*+)(skerry|SKERRY|flux|FLUX):(.*)")
@@ -59,11 +58,7 @@ class Script(NamedTuple):
 
     def as_file(self) -> Document:
         """Return the script's entry for a jobspec's `files`."""
-        file = {"mode": stat.S_IFREG | 0o700, "data": self.text, "encoding": "utf-8"}
-        if is_utf8(self.text):
-            return file
-        data = base64.b64encode(self.text.encode(errors="surrogateescape")).decode()
-        return file | {"data": data, "encoding": "base64"}
+        return as_file(self.text) | {"mode": stat.S_IFREG | 0o700}
 
     def directives(self) -> Iterator[Directive]:
         """Yield the directives, which must stand together with only comments between them."""
@@ -153,6 +148,8 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> list[Docu
         if args.cc and "wrapped" in args:
             file = script._replace(text=submission.with_number(script.text, number)).as_file()
         system: Document = jobspec["attributes"]["system"]
+        if args.add_file and "script" in system.get("files", {}):
+            args.usage_error("--add-file: the name 'script' is taken; give another with NAME=PATH")
         system["files"] = {**system.get("files", {}), "script": file}
         if not is_for_flux:
             system["nested"] = True

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from skerry.api.submit import Document, submitter
+from skerry.api.submit.added_files import AddedFiles
 from skerry.api.text import arguments
 from skerry.api.text.arguments import Option, at_least_one, group, parsed_later, whole_number
 from skerry.jobspec import duration, limits, requires, signals, size
@@ -81,6 +82,14 @@ _JOB = group(
     _repeated("-o --setopt KEY[=VALUE]", "such as cpu-affinity=per-task (default VALUE: 1)"),
     setattr=[],
 )
+_FILES = group(
+    "files in and out",
+    _repeated(
+        "--add-file [NAME=]PATH", "copy a file or a directory into the job's temporary directory"
+    ),
+    Option("--scratch", "start there, with a login's environment and nothing of this machine's"),
+    _repeated("--keep GLOB", "keep these files of the job's directory at its end, for `fetch`"),
+)
 _SCHEDULING = group(
     "when it runs",
     Option("-q --queue NAME", "one of `skerry queues` (default: the default queue)"),
@@ -127,7 +136,7 @@ def options(unit: str) -> list[arguments.Arguments]:
         amounts.append(Option(synopsis, str(amount.help).replace("task", unit), dest=name))
     title = "resources (not with -f)" if unit == "task" else "resources"
     exclusive = Option("-x --exclusive", "whole nodes, shared with no other job")
-    return [group(title, *amounts, exclusive), _JOB, _SCHEDULING]
+    return [group(title, *amounts, exclusive), _JOB, _FILES, _SCHEDULING]
 
 
 class JobspecWriter:
@@ -135,16 +144,17 @@ class JobspecWriter:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._files = _read_files(args) if args.files else []
-        self._inherited = without_defaults(os.environ)
+        self._inherited = {} if args.scratch else without_defaults(os.environ)
+        self._added = AddedFiles()
 
     def __call__(self, args: argparse.Namespace) -> list[Document]:
+        settings = _settings(args) | {"files": self._added.entries(args.add_file)}
         if self._files:
-            given = _build(["unused"], cwd=args.cwd and _absolute(args.cwd), **_settings(args))
+            given = _build(["unused"], cwd=args.cwd and _absolute(args.cwd), **settings)
             system = _with_attributes(given, args)["attributes"]["system"]
             if args.time_limit is None:
                 del system["duration"]
             return [self._file_with_options(file, system, args.env) for file in self._files]
-        settings = _settings(args)
         copied = submitter.variables_for(self._inherited, settings["shell_options"])
         amounts = {
             name: parsed_later(args, _flag(name), amount.parse, text)
@@ -155,7 +165,7 @@ class JobspecWriter:
             args.command,
             **amounts,
             exclusive=args.exclusive,
-            cwd=_absolute(args.cwd or ""),
+            cwd=None if args.scratch else _absolute(args.cwd or ""),
             environment=submitter.apply_env_rules(copied, args.env),
             **settings,
         )
@@ -167,8 +177,10 @@ class JobspecWriter:
         system = _merged(written, given)
         if "constraints" in given and "constraints" in written:
             system["constraints"] = {"and": [written["constraints"], given["constraints"]]}
-        if "dependencies" in given:
-            system["dependencies"] = written.get("dependencies", []) + given["dependencies"]
+        if "files" in given:  # An entry is replaced whole.
+            system["files"] = written.get("files", {}) | given["files"]
+        for key in given.keys() & {"dependencies", "keep"}:
+            system[key] = written.get(key, []) + given[key]
         if rules:
             options = system.get("shell", {}).get("options", {})
             start = written.get("environment", submitter.variables_for(self._inherited, options))
@@ -199,6 +211,7 @@ def _flag(name: str) -> str:
 
 def _settings(args: argparse.Namespace) -> Document:
     settings = {"name": args.job_name, "shell_options": _shell_options(args), "ports": args.port}
+    settings |= {"scratch": args.scratch, "keep": args.keep}
     if args.time_limit is not None:
         settings["duration"] = parsed_later(args, "-t", duration.parse_limit, args.time_limit)
     if args.requires:

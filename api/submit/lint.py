@@ -27,6 +27,8 @@ def check_options(args: argparse.Namespace) -> None:
     for name in "input", "output", "error":
         if getattr(args, name) == "-":
             args.usage_error(f"--{name} takes a file; leave it out, or write ./- for one so named")
+    if args.scratch and args.cwd is not None:
+        args.usage_error("give either --scratch or --cwd")
     for rule in args.env:
         _check_rule(args, rule)
     texts = [*args.command, *getattr(args, "wrapped", ()), args.output, args.error, args.input]

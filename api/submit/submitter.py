@@ -44,11 +44,20 @@ def shell_options(rules: str = "") -> Document:
 def carry_over(jobspec: Document, options: Document | None = None) -> Document:
     """Return the jobspec or short form, with those shell options added that it does not state."""
     options = shell_options() if options is None else options
+    if _is_scratch(jobspec):  # Limits and groups are those of a machine.
+        options = {name: value for name, value in options.items() if name == "umask"}
     if not options:
         return jobspec
     path = () if "command" in jobspec else ("attributes", "system", "shell", "options")
     filled: Document = _filled(jobspec, path, options)
     return filled
+
+
+def _is_scratch(jobspec: Document) -> bool:
+    with suppress(LookupError, TypeError, AttributeError):  # The daemon will say what is wrong.
+        section = jobspec if "command" in jobspec else jobspec["attributes"]["system"]
+        return section.get("scratch") is True
+    return False
 
 
 def _filled(section: Any, path: tuple[str, ...], options: Document) -> Any:

@@ -12,6 +12,9 @@ import { link } from "./route.js";
 import { choice, confirmed, empty, facts, loading, panel, table } from "./widgets.js";
 
 const MOST_NESTED = 20;
+const MOST_FILES = 50;
+// A link could not carry the token, so the page holds a file whole before it is saved.
+const MOST_SAVED_BYTES = 256 << 20;
 const USAGE_MS = 3000;
 const MOST_EVENTS = 200;
 const POLL_MS = 700;
@@ -22,7 +25,7 @@ const ESCAPES = /\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))/g;
 export function jobView(page) {
   const { id } = page.route;
   const map = new PlacementMap(page);
-  let job, ties, nested, attempts, events, live, closest;
+  let job, ties, nested, attempts, events, live, closest, kept;
   let stream = "stdout";
   let output = null;
   let isClosed = false;
@@ -31,13 +34,14 @@ export function jobView(page) {
     const fresh = await get(jobPath(id));
     const isOpen = page.maySeeInside(fresh);
     const { name, user } = fresh;
-    [ties, nested, attempts, events, live, closest] = await Promise.all([
+    [ties, nested, attempts, events, live, closest, kept] = await Promise.all([
       ties ?? get(`ui/jobs/${fresh.id}/ties`),
       fresh.nested && get("v1/jobs", { instance: fresh.id, tree: true, limit: MOST_NESTED }),
       isOpen && fresh.attempt > (fresh.t_run ? 1 : 0) && get(jobPath(id, "attempts")),
       isOpen && getText(jobPath(id, "eventlog")).then(eventsPanel),
       isOpen && text.isRunning(fresh) ? get(jobPath(id, "processes")) : null,
       text.isWaiting(fresh) && fresh.reason.node && closestPanel(fresh),
+      isOpen && fresh.result && (kept || get(jobPath(id, "files"), { limit: MOST_FILES })),
       map.load({ id: fresh.id, name, user, isPast: !text.isRunning(fresh) }, fresh.placement),
     ]);
     job = fresh;
@@ -114,6 +118,20 @@ export function jobView(page) {
       : output.element;
   }
 
+  function filesPanel() {
+    const rows = kept.files.map((file) => {
+      const onclick = () => page.act(() => save(job.id, file.path));
+      const label = { "aria-label": `Download ${file.path}` };
+      const button = file.size <= MOST_SAVED_BYTES && h("button", { onclick, ...label }, "Download");
+      const values = [h("code", h("bdi", file.path)), size(file.size), file.node, button];
+      const cells = values.map((value) => h("td", value));
+      return h("tr", cells);
+    });
+    const all = ` gets all: ${number(kept.total)}, of ${size(kept.size)}`;
+    const hint = h("span.quiet", h("code", `skerry fetch ${job.id}`), all);
+    return panel("Kept files", hint, table(["Path", "Size", "Node", "Save"], rows));
+  }
+
   function nestedPanel() {
     const all = h("a", { href: link("jobs", { instance: job.id, tree: true }) }, "All of them");
     const more = job.state === "RUN" ? all : h("span.quiet", `the last ${MOST_NESTED}`);
@@ -130,6 +148,7 @@ export function jobView(page) {
       closest,
       nested && nestedPanel(),
       attempts && attemptsPanel(attempts.attempts),
+      kept?.total > 0 && filesPanel(),
       outputPanel(),
     ];
     const side = [detailsPanel(job, ties), job.t_run && usagePanel(job, live), events];
@@ -143,6 +162,15 @@ export function jobView(page) {
   }
 
   return { title: () => job.name, load, draw, close, idleMs: () => (live ? USAGE_MS : undefined) };
+}
+
+async function save(id, path) {
+  const names = path.split("/");
+  const reply = await ask(jobPath(id, "files", ...names.map(encodeURIComponent)), { signal: null });
+  // Its type is the reply's, application/octet-stream, so no browser shows it as a page.
+  const href = URL.createObjectURL(await reply.blob());
+  Object.assign(document.createElement("a"), { href, download: names.at(-1) }).click();
+  URL.revokeObjectURL(href);
 }
 
 /** The node that a waiting job's reason speaks of, with the jobs that are in its way. */

@@ -365,14 +365,19 @@ class Core:
                     self._closings.end_script(instance, event.at, event.status)
             case events.PartNoted():
                 self._on_noted(job, event)
+            case events.PartExited():
+                self._transitions.exited.add(event.part)
             case events.PartAtBarrier():
-                job.uses_mpi = True  # It is not stored, since a part repeats its latest barrier.
-                if job.status == 0:
-                    self._transitions.start_exit_timeout(job, job.t_logged)
+                self._on_barrier(job)
             case events.PartBegan() | events.PartReturned():
                 pass  # It is no successor any more.
             case _:
                 assert_never(event)
+
+    def _on_barrier(self, job: Job) -> None:
+        job.uses_mpi = True  # It is not stored, since a part repeats its latest barrier.
+        if job.status == 0:
+            self._transitions.start_exit_timeout(job, job.t_logged)
 
     def _on_noted(self, job: Job, event: events.PartNoted) -> None:
         if event.is_loss and job.reason is None:

@@ -467,7 +467,7 @@ def _key(job: Job) -> _Key:
 
 
 def _time_of(report: events.PartEvent) -> float | None:
-    if isinstance(report, events.PartNoted | events.PartAtBarrier | events.PartReturned):
+    if isinstance(report, events.UntimedReport):
         return None
     return report.at
 

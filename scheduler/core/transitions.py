@@ -126,6 +126,8 @@ class Transitions:
     def __init__(self, table: JobTable, outbox: Outbox) -> None:
         self._table, self._outbox = table, outbox
         self.agenda = Agenda()
+        # Open parts with no process left. It is not stored, since a part repeats its reports.
+        self.exited: set[PartKey] = set()
         self.closings = Closings(table, outbox, self.agenda, self.abort)
 
     def _log(self, job: Job, at: float, name: EventName, context: Context | None = None) -> None:
@@ -297,6 +299,7 @@ class Transitions:
     def end_part(self, job: Job, event: PartEnded) -> None:
         assert job.open_ranks, f"job {job.id} has no part to end"
         job.open_ranks.remove(event.part.rank)
+        self.exited.discard(event.part)
         self._outbox.record(job)
         if event.notes:
             job.add_notes(*event.notes)
@@ -365,7 +368,7 @@ class Transitions:
         if now - due > _LATE_SECONDS or any(rank in down for rank in job.open_ranks or ()):
             job.exit_due = None
             self.start_exit_timeout(job, now + _LATE_SECONDS)
-        else:
+        elif not self.exited.issuperset(open_parts(job)):
             waited = duration.describe(_exit_timeout(job))
             note = f"tasks were still running {waited} after another ended (exit-timeout)"
             self.abort(job, now, Reason(code="exit_timeout", message=note))

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.node.launch.output import STREAMS, kept_path
+from skerry.scheduler.node.launch.output import STREAMS, archive_directory, kept_path
 from skerry.scheduler.store import ended
 from skerry.scheduler.store.store import Store
 
@@ -82,3 +84,5 @@ class Retention:
         for job in jobs:
             for stream in STREAMS:
                 kept_path(self._state, job.id, stream).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                shutil.rmtree(archive_directory(self._state, job.id))

@@ -200,7 +200,7 @@ class Adopt(Message):
 
     part: PartKey
     launch: Raw  # null, unless the part may be started if it certainly never was
-    offsets: Annotated[Sequence[Count], Meta(min_length=2, max_length=2)]  # of the hub's output
+    offsets: Annotated[Sequence[Count], Meta(min_length=3, max_length=3)]  # of the hub's output
     gpus: HeldGpus | None
     is_successor: bool = False  # of which the hub has heard nothing
 
@@ -427,7 +427,7 @@ class Reported(Message):
             report = replace(report, note=report.note[:_LONGEST_TEXT])
         if isinstance(report, events.PartEnded) and report.notes:
             report = replace(report, notes=_shortened(report.notes))
-        if isinstance(report, events.PartNoted | events.PartAtBarrier | events.PartReturned):
+        if isinstance(report, events.UntimedReport):
             return report
         return replace(report, at=now - min(max(self.sent_at - report.at, 0), now))
 
@@ -436,7 +436,7 @@ class Output(Message):
     """The payload is what a part wrote, from that offset on."""
 
     part: PartKey
-    stream: Literal[0, 1]
+    stream: Literal[0, 1, 2]  # stdout, stderr or its archive
     offset: Count
 
 
@@ -515,7 +515,7 @@ _decoder_of = cache(Decoder)
 def _is_possible(report: Report) -> bool:
     """Return whether its numbers are ones that the core and the store can take."""
     match report:
-        case events.PartNoted() | events.PartBegan() | events.PartReturned():
+        case events.PartNoted() | events.PartExited() | events.PartBegan() | events.PartReturned():
             return True
         case events.PartStarted(ports=ports):
             return not ports or (
@@ -531,7 +531,7 @@ def _is_possible(report: Report) -> bool:
         case events.PartEnded():
             cpu_seconds, memory = report.usage or (0, 0)
             is_sound = _is_wait_status(report.status or 0) and 0 <= cpu_seconds <= 1e15
-            return is_sound and len(report.spooled) == 2 and _are_counts(memory, *report.spooled)
+            return is_sound and len(report.spooled) == 3 and _are_counts(memory, *report.spooled)
         case _:
             assert_never(report)
 

@@ -7,10 +7,12 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.node.launch.output import SPOOL, STREAMS, spool_stem
+from skerry.scheduler.node.launch.output import ARCHIVE, SPOOL, spool_stem
 from skerry.scheduler.node.shepherd.failure import SHORTAGES
+from skerry.scheduler.node.shepherd.output import SPOOLED
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,8 @@ _POLL_SECONDS = 0.05  # the state directory may be on NFS, where nothing announc
 _POLL_SECONDS_A_PART = 0.002  # so that polling takes under a hundredth of a core
 _LINE_SECONDS = 0.5
 
-Send = Callable[[PartKey, int, int, bytes], None]  # the stream's number, the offset, the bytes
+Stream = Literal[0, 1, 2]  # stdout, stderr and the archive
+Send = Callable[[PartKey, Stream, int, bytes], None]  # with the offset of the bytes
 
 
 @dataclass(slots=True)
@@ -41,7 +44,7 @@ class SpoolSender:
         self._room = _WINDOW
         self._timer: asyncio.Handle | None = None
 
-    def follow(self, part: PartKey, offsets: Sequence[int] = (0, 0)) -> None:
+    def follow(self, part: PartKey, offsets: Sequence[int] = (0, 0, 0)) -> None:
         self._spools[part] = _Spool(self._paths(part), list(offsets))
         self._poll_later()
 
@@ -73,7 +76,7 @@ class SpoolSender:
         self._room = _WINDOW
 
     def _paths(self, part: PartKey) -> list[str]:
-        return [f"{spool_stem(self._state, part)}.{stream}" for stream in STREAMS]
+        return [f"{spool_stem(self._state, part)}.{stream}" for stream in SPOOLED]
 
     def _poll_later(self) -> None:
         if self._spools and not self._timer:
@@ -98,11 +101,13 @@ class SpoolSender:
         with contextlib.suppress(OSError):  # A shortage passes, and the next poll tries again.
             while has_more and self._room > 0:
                 has_more = self._send_chunk(part, spool, 0) | self._send_chunk(part, spool, 1)
+                if spool.when_sent:  # Until then, a file may be taken out of the archive again.
+                    has_more |= self._send_chunk(part, spool, ARCHIVE)
         if spool.when_sent and not has_more:
             del self._spools[part]
             spool.when_sent()
 
-    def _send_chunk(self, part: PartKey, spool: _Spool, stream: int) -> bool:
+    def _send_chunk(self, part: PartKey, spool: _Spool, stream: Stream) -> bool:
         """Send the stream's next chunk, and return whether another may be ready."""
         offset = spool.offsets[stream]
         try:
@@ -117,7 +122,7 @@ class SpoolSender:
                 log.warning("cannot read a job's output: %s", error)
             return False
         is_full = len(chunk) == CHUNK
-        if is_full or not spool.when_sent:
+        if stream != ARCHIVE and (is_full or not spool.when_sent):
             # Another node's output may come next, so a line waits a little for its end.
             if lines := chunk.rfind(b"\n") + 1:
                 chunk = chunk[:lines]

@@ -101,6 +101,12 @@ class PartFailed(Struct, frozen=True):
     bad_cpus: tuple[int, ...] = ()  # granted CPUs that turned out to be unusable
 
 
+class PartExited(Struct, frozen=True):
+    """The part's last process is gone, but its end waits for the files that it keeps."""
+
+    part: PartKey
+
+
 class PartEnded(Struct, frozen=True):
     """The part's last process is gone, and its output is complete."""
 
@@ -109,7 +115,7 @@ class PartEnded(Struct, frozen=True):
     status: int | None  # the greatest wait status of its tasks; None if unknown or none ran
     notes: tuple[str, ...] = ()  # warnings for the job
     usage: Usage | None = None
-    spooled: Sequence[int] = (0, 0)  # bytes of stdout and stderr that it left to be sent on
+    spooled: Sequence[int] = (0, 0, 0)  # bytes of stdout, stderr and files that are to be sent on
 
 
 class PartAtBarrier(Struct, frozen=True):
@@ -277,7 +283,8 @@ class ClockStepped(Struct, frozen=True):
 NodeEvent = NodeDrained | NodeUndrained | NodeWentDown | NodeCameUp
 ClusterEvent = NodeEvent | Ceded | GpuDrained | GpuUseChanged | HardwareChanged
 SuccessorReport = PartBegan | PartReturned
-Report = PartStarted | PartFailed | PartEnded | PartAtBarrier | PartNoted | SuccessorReport
+UntimedReport = PartAtBarrier | PartNoted | PartExited | PartReturned
+Report = PartStarted | PartFailed | PartEnded | PartBegan | UntimedReport
 PartEvent = Report | ScriptEnded
 JobEvent = JobsSubmitted | UsersDeed | ForEach | FailuresReaped | GpuUsageMeasured
 Event = JobEvent | PartEvent | ClusterEvent | NodeLost | InstanceEnding | ClockTicked | ClockStepped

@@ -502,6 +502,8 @@ def _as_event(report: protocol.Report) -> Report:
         return events.PartAtBarrier(key, report.round, report.pairs, report.parties)
     if isinstance(report, protocol.Began):
         return events.PartBegan(key, report.at)
+    if isinstance(report, protocol.Exited):
+        return events.PartExited(key)
     assert_never(report)
 
 

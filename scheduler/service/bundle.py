@@ -5,6 +5,7 @@ from typing import NamedTuple
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
+from skerry.scheduler.service.kept_files import KeptFileService
 from skerry.scheduler.service.lifetime import LifetimeService
 from skerry.scheduler.service.nodes import NodeService
 from skerry.scheduler.service.operations import OperationsService
@@ -20,6 +21,7 @@ class Services(NamedTuple):
     access: AccessService
     submissions: SubmissionService
     jobs: JobService
+    kept_files: KeptFileService
     selections: SelectionService
     queues: QueueService
     nodes: NodeService

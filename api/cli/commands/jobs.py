@@ -20,7 +20,7 @@ from skerry.api.text import arguments, columns, job_text, print_table, printable
 from skerry.api.text.arguments import INSTANCE, JOB, JSON, Option, command, one_of
 from skerry.api.text.job_text import timestamp
 from skerry.api.text.resource_text import REHEARSAL_NOTICE
-from skerry.jobspec import duration, jobid
+from skerry.jobspec import duration, jobid, size
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobPageView, JobView
@@ -31,7 +31,7 @@ _DEFAULT_LIMIT = 100
 _LIMIT_HELP = f"list at most this many; 0 lists all (default: {_DEFAULT_LIMIT}, or all the ids)"
 _WATCH_SECONDS = 1.0
 _PLANNING_SECONDS = 2.0  # for which `why` asks again, until the pass has come to the job
-_NESTED_JOBS = 10
+_NESTED_JOBS = _KEPT_FILES = 10
 
 
 @command(
@@ -224,6 +224,7 @@ def _details(client: RestClient, job: JobView) -> Iterator[tuple[str, object]]:
     yield from job_details.usage_rows((live or job)["usage"])
     yield "stdout", job["stdout_path"]
     yield "stderr", job["stderr_path"]
+    yield from _labelled("kept files", _kept_files(client, job))
     yield from _labelled("nested jobs", _nested_jobs(client, job))
     for warning in job["warnings"]:
         yield "warning", warning
@@ -252,6 +253,16 @@ def _attempts(client: RestClient, job: JobView) -> Iterator[str]:
     for each in attempts:
         where = f"{timestamp(each['t_run']) or 'never started'} on {job_text.nodelist(each)}"
         yield f"{each['attempt']}. {where}: {job_text.ending(each)}"
+
+
+def _kept_files(client: RestClient, job: JobView) -> Iterator[str]:
+    if job["state"] != "INACTIVE":
+        return
+    with suppress(RefusedError):  # It is another user's.
+        kept = client.files(job["id"], _KEPT_FILES)
+        yield from (f"{file['path']} ({size.describe(file['size'])})" for file in kept["files"])
+        if more := kept["total"] - len(kept["files"]):
+            yield f"and {more:,} more: `skerry fetch --list {job['id']}`"
 
 
 def _nested_jobs(client: RestClient, job: JobView) -> Iterator[str]:

@@ -27,7 +27,7 @@ from skerry.scheduler.fleet.agent.session import Connect, Route, Sessions
 from skerry.scheduler.fleet.link import LARGEST_FRAME, Link, Message, encode
 from skerry.scheduler.fleet.protocol import AnyRequest, Hardware, HubWork, Introduction, Timeouts
 from skerry.scheduler.fleet.relay import TaskSocket
-from skerry.scheduler.fleet.spool import SpoolSender
+from skerry.scheduler.fleet.spool import SpoolSender, Stream
 from skerry.scheduler.host import state_dir
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model import events
@@ -214,7 +214,7 @@ class Agent(NodeListener):
     def on_message(self, message: HubWork, payload: bytes) -> None:
         match message:
             case protocol.Start(key, packed, after):
-                self._want(key, (0, 0)).is_successor = after is not None
+                self._want(key, (0, 0, 0)).is_successor = after is not None
                 self._document = payload or self._document
                 launch = self._unpack(key, packed, self._document)
                 if launch and after:
@@ -366,8 +366,8 @@ class Agent(NodeListener):
         else:
             send()
 
-    def _send_output(self, key: PartKey, stream: int, offset: int, data: bytes) -> None:
-        self._send(protocol.Output(key, 1 if stream else 0, offset), data)
+    def _send_output(self, key: PartKey, stream: Stream, offset: int, data: bytes) -> None:
+        self._send(protocol.Output(key, stream, offset), data)
 
     def on_status(self, status: NodeStatus) -> None:
         before, self._status = self._status, status

@@ -28,10 +28,22 @@ from skerry.scheduler.model.events import (
     PartReturned,
     Report,
 )
-from skerry.scheduler.node.launch.output import STREAMS, kept_path
+from skerry.scheduler.node.launch.output import (
+    ARCHIVE,
+    archive_path,
+    destination,
+    drop_earlier_archives,
+)
 from skerry.scheduler.node.shepherd.limits import Reserve
 from skerry.scheduler.node.shepherd.linux import write_all
-from skerry.scheduler.node.shepherd.output import WRITE, Dropped, Limit, open_kept, unwritten
+from skerry.scheduler.node.shepherd.output import (
+    SPOOLED,
+    WRITE,
+    Dropped,
+    Limit,
+    open_kept,
+    unwritten,
+)
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +68,7 @@ class OutputCollector:
 
     def __init__(self, state: Path) -> None:
         self.parts: dict[PartKey, _Part] = {}  # that are spooled, until they are forgotten
-        self._receipts = Receipts(state)
+        self._state, self._receipts = state, Receipts(state)
         self.offsets = self._receipts.offsets
         self._own_spools = SpoolSender(state, self._receive_own)
 
@@ -78,6 +90,8 @@ class OutputCollector:
             self._own_spools.finish(report.part, partial(self._report_end, report))
         elif part and isinstance(report, PartEnded):
             self._report_end(report)
+        elif isinstance(report, PartEnded):
+            self._pass_end_on(report)
         elif part and isinstance(report, PartFailed) and report.type in _OF_THE_NODE and part.node:
             self.report(replace(report, note=f"on {part.node}, {report.note}"))
         else:
@@ -108,6 +122,12 @@ class OutputCollector:
         if any(end.spooled) and not any(dropped.is_loss for dropped in part.dropped):
             for dropped in self._receipts.missing(end.part, end.spooled, part.limit):
                 self._note(end.part, dropped)
+        self._pass_end_on(end)
+
+    def _pass_end_on(self, end: PartEnded) -> None:
+        if end.part.attempt > 1 and archive_path(self._state, end.part).exists():
+            loop = asyncio.get_running_loop()
+            loop.run_in_executor(None, drop_earlier_archives, self._state, end.part)
         self.report(end)
 
     def _note(self, part: PartKey, dropped: Dropped) -> None:
@@ -122,7 +142,7 @@ class Receipts:
     def __init__(self, state: Path) -> None:
         self._state = state
         self._path = state / "output-receipts"
-        self._received: dict[PartKey, list[int]] = defaultdict(lambda: [0] * len(STREAMS))
+        self._received: dict[PartKey, list[int]] = defaultdict(lambda: [0] * len(SPOOLED))
         self._fd = -1
         self._room = 0
         self._reserve = Reserve()
@@ -133,7 +153,7 @@ class Receipts:
 
     def append(self, part: PartKey, stream: int, data: bytes, limit: Limit) -> Dropped | None:
         """Append the data to the job's file, and return why some was dropped, if any was."""
-        name = STREAMS[stream]
+        name = SPOOLED[stream]
         try:
             try:
                 kept = self._write(part, stream, data, limit.size)
@@ -147,16 +167,18 @@ class Receipts:
             return unwritten(name, error)
         finally:
             self._received[part][stream] += len(data)
-        return limit.passed(name) if kept < len(data) else None
+        if kept == len(data):
+            return None
+        return _missing(name) if stream == ARCHIVE else limit.passed(name)
 
     def missing(self, part: PartKey, spooled: Sequence[int], limit: Limit) -> Iterator[Dropped]:
         """Yield what an ended part's files lack. Either side's may have been deleted."""
-        for name, written, received in zip(STREAMS, spooled, self._received[part], strict=True):
+        for stream, (written, received) in enumerate(zip(spooled, self.offsets(part), strict=True)):
             there = 0
             with contextlib.suppress(OSError):
-                there = written and kept_path(self._state, part.job, name).stat().st_size
+                there = written and destination(self._state, part, stream).stat().st_size
             if received < written or there < min(written, limit.size):
-                yield Dropped(f"some {name} went missing from a state directory")
+                yield _missing(SPOOLED[stream])
 
     def forget(self, part: PartKey) -> None:
         self._received.pop(part, None)
@@ -184,9 +206,13 @@ class Receipts:
         """Return how much was within the limit."""
         if self._room <= 0:
             self._compact()
-        file = open_kept(str(kept_path(self._state, part.job, STREAMS[stream])))
+        file = open_kept(str(destination(self._state, part, stream)))
         try:
             offset, position = self._received[part][stream], os.fstat(file).st_size
+            if stream == ARCHIVE and position < offset:
+                return 0  # After a gap, one file's bytes would pass for another's.
+            if stream == ARCHIVE and position > offset:  # Its receipts were lost.
+                os.ftruncate(file, position := offset)
             if kept := data[: max(limit - position, 0)]:
                 self._room -= _RECEIPT.size
                 write_all(self._fd, _RECEIPT.pack(*part, stream, offset, position, len(kept)))
@@ -200,16 +226,17 @@ class Receipts:
             data = self._path.read_bytes()
         except FileNotFoundError:
             return
-        sizes: dict[tuple[int, int], int] = defaultdict(int)
+        sizes: dict[Path, int] = defaultdict(int)
         whole = data[: len(data) - len(data) % _RECEIPT.size]
         for job, attempt, rank, stream, offset, position, length in _RECEIPT.iter_unpack(whole):
-            if stream >= len(STREAMS):
+            if stream >= len(SPOOLED):
                 continue
-            if (job, stream) not in sizes:
+            file = destination(self._state, part := PartKey(job, attempt, rank), stream)
+            if file not in sizes:
                 with contextlib.suppress(OSError):
-                    sizes[job, stream] = kept_path(self._state, job, STREAMS[stream]).stat().st_size
-            if (there := sizes[job, stream] - position) >= 0:
-                self._received[PartKey(job, attempt, rank)][stream] = offset + min(there, length)
+                    sizes[file] = file.stat().st_size
+            if (there := sizes[file] - position) >= 0:
+                self._received[part][stream] = offset + min(there, length)
 
     def _compact(self) -> None:
         summary = b"".join(
@@ -228,3 +255,7 @@ class Receipts:
             raise
         self._close_file()
         self._fd, self._room = fd, _COMPACT_AFTER + len(summary)
+
+
+def _missing(stream: str) -> Dropped:
+    return Dropped(f"some {stream} went missing from a state directory")

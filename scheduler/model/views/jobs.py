@@ -302,6 +302,30 @@ class FailureView(TypedDict):
     """Whether even a later `wait --all` leaves it out."""
 
 
+class KeptFileView(TypedDict):
+    """A file that a job has kept."""
+
+    path: str
+    """Relative to the job's directory. Another node's file of the same path has `@NODE` added."""
+    size: int
+    mode: int
+    """Its permissions, such as 420 for 0o644."""
+    mtime: float
+    node: str
+
+
+class KeptFilesView(TypedDict):
+    """The files that a job has kept. Its warnings say what it could not keep."""
+
+    files: list[KeptFileView]
+    total: int
+    """How many there are, whatever the `limit`."""
+    size: int
+    """The bytes of them all."""
+    attempt: int | None
+    """The one that left them: the last that could keep any. Null if none could."""
+
+
 class FailuresView(TypedDict):
     """The jobs of an instance that did not complete."""
 

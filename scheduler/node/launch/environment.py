@@ -68,6 +68,8 @@ def part_environment(launch: NodeLaunch, entry: int, tmpdir: str) -> dict[str, s
     variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
     variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(launch.layout.nodes)
     variables["SKERRY_JOB_TMPDIR"] = variables["FLUX_JOB_TMPDIR"] = tmpdir
+    if launch.jobspec.scratch:
+        variables["PWD"] = tmpdir
     # Flux's own client puts the copy's number in the jobspec.
     copy = variables.get("FLUX_JOB_CC") if launch.copy is None else str(launch.copy)
     if copy is not None:

@@ -11,9 +11,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import product
 from pathlib import Path, PurePath
-from typing import Literal, TypeGuard
+from typing import Final, Literal, TypeGuard
 
 from skerry.jobspec import idset, jobid, template
 from skerry.jobspec.errors import SkerryError
@@ -23,15 +22,17 @@ from skerry.scheduler.model.job import SharedFile
 from skerry.scheduler.model.parts import Launch, NodeLaunch
 from skerry.scheduler.node.accounts import working_directory
 from skerry.scheduler.node.launch.layout import split, whole, without_hostfile
-from skerry.scheduler.node.shepherd.output import Limit
+from skerry.scheduler.node.shepherd.output import SPOOLED, Limit
 
 StreamName = Literal["stdout", "stderr"]
 STREAMS: tuple[StreamName, ...] = ("stdout", "stderr")
+ARCHIVE: Final = 2  # its number among a part's spooled streams
 SPOOL = "spool"
 OWN_STREAMS = ("/dev/stdout", "/dev/stderr")  # As paths, these name the job's kept output.
 
 # Bytes a stream, and the most that output.limit can ask for.
 KEPT_LIMIT = 16 << 30
+KEPT_FILES = 100_000  # of one job. The daemon holds their names while it serves them.
 _SHARDS = 251  # a prime, as the low bits of job ids are mostly zero
 _OWN_TO_A_NODE = {"node.id", "node.name", "task.id", "task.rank", "taskid", "tmpdir"}
 _OWN_TO_A_JOB = {tag for tag in template.KNOWN_TAGS if tag.split(".")[0] in ("id", "jobid")}
@@ -46,6 +47,38 @@ def kept_stem(state_dir: Path, job: int) -> str:
     return f"{state_dir}/output/{job % _SHARDS}/{job}"
 
 
+def archive_directory(state_dir: Path, job: int) -> Path:
+    return state_dir / "files" / str(job)
+
+
+def archive_path(state_dir: Path, part: PartKey) -> Path:
+    return archive_directory(state_dir, part.job) / f"{part.attempt}.{part.rank}"
+
+
+def archived_parts(state_dir: Path, job: int) -> list[PartKey]:
+    """Return the job's parts that have kept files, in order."""
+    try:
+        names = [file.name.partition(".") for file in archive_directory(state_dir, job).iterdir()]
+    except FileNotFoundError:
+        return []
+    return sorted(PartKey(job, int(a), int(rank)) for a, _, rank in names if (a + rank).isdecimal())
+
+
+def drop_earlier_archives(state_dir: Path, part: PartKey) -> None:
+    """Delete what the job kept in the attempts before that part's. This may take long."""
+    with suppress(OSError):  # Retention deletes them too.
+        for earlier in archived_parts(state_dir, part.job):
+            if earlier.attempt < part.attempt:
+                archive_path(state_dir, earlier).unlink(missing_ok=True)
+
+
+def destination(state_dir: Path, part: PartKey, stream: int) -> Path:
+    """Return where the daemon keeps one of a part's spooled streams."""
+    if stream == ARCHIVE:
+        return archive_path(state_dir, part)
+    return kept_path(state_dir, part.job, STREAMS[stream])
+
+
 def spool_stem(state_dir: Path, part: PartKey) -> str:
     """Return where a part's kept output waits to be brought together with other nodes'."""
     return f"{state_dir}/{SPOOL}/{part.job}.{part.attempt}.{part.rank}"
@@ -53,9 +86,12 @@ def spool_stem(state_dir: Path, part: PartKey) -> str:
 
 def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
     """Link a part's output into the state directory from one that it still writes to."""
-    stems = [(spool_stem(root, part), kept_stem(root, part.job)) for root in (former, state_dir)]
-    for (old_stem, new_stem), stream in product(zip(*stems, strict=True), STREAMS):
-        old, new = Path(f"{old_stem}.{stream}").resolve(), Path(f"{new_stem}.{stream}")
+
+    def files(root: Path) -> Iterator[Path]:
+        for stream, name in enumerate(SPOOLED):
+            yield from (Path(f"{spool_stem(root, part)}.{name}"), destination(root, part, stream))
+
+    for old, new in zip(map(Path.resolve, files(former)), files(state_dir), strict=True):
         with suppress(OSError):
             new.parent.parent.mkdir(0o700, exist_ok=True)
             new.parent.mkdir(0o700, exist_ok=True)
@@ -71,18 +107,25 @@ def bring_over(part: PartKey, former: Path, state_dir: Path) -> None:
 
 def replace_links(jobs: Iterable[int], state_dir: Path) -> None:
     """Replace links to those jobs' output with copies, once nothing writes. This may take long."""
-    for job, stream in product(jobs, STREAMS):
-        link = kept_path(state_dir, job, stream)
-        copy = link.with_name(f"{link.name}.new")
+    for job in jobs:
+        for stream in STREAMS:
+            _replace_link(kept_path(state_dir, job, stream))
         with suppress(OSError):
-            if link.is_symlink():
-                try:
-                    shutil.copy(link, copy)
-                    copy.replace(link)
-                except FileNotFoundError:  # It would show whatever anyone puts there later.
-                    link.unlink()
-                finally:
-                    copy.unlink(missing_ok=True)
+            for part in archived_parts(state_dir, job):
+                _replace_link(archive_path(state_dir, part))
+
+
+def _replace_link(link: Path) -> None:
+    copy = link.with_name(f"{link.name}.new")
+    with suppress(OSError):
+        if link.is_symlink():
+            try:
+                shutil.copy(link, copy)
+                copy.replace(link)
+            except FileNotFoundError:  # It would show whatever anyone puts there later.
+                link.unlink()
+            finally:
+                copy.unlink(missing_ok=True)
 
 
 def kept_limit(jobspec: Jobspec, most: int) -> Limit:

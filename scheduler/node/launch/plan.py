@@ -20,11 +20,13 @@ from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.environment import THREAD_COUNTS, part_environment, set_defaults
 from skerry.scheduler.node.launch.output import Templates
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
-from skerry.scheduler.node.shepherd.protocol import Plan, Sink, TaskPlan, port_stand_in
+from skerry.scheduler.node.shepherd.protocol import KeepPlan, Plan, Sink, TaskPlan, port_stand_in
 
 # Adds one concern to a plan, or raises SkerryError to fail the job. Other plans may hold the same
 # lists and task variables, so it replaces those rather than change them.
 LaunchHook = Callable[[Plan, NodeLaunch], None]
+
+_LEAST_KEPT = 1000  # files that a node may keep, however many the job has
 
 
 class PlanSettings(NamedTuple):
@@ -43,6 +45,8 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
     most = settings.kept_limit if launch.max_output is None else launch.max_output
     plan = _common_cached(launch.jobspec, launch.uid, settings.grace, most).copy()
     plan["tmpdir"] = new_tmpdir(tempfile.gettempdir(), settings.state_dir)
+    if launch.jobspec.scratch:
+        plan["cwd"] = plan["tmpdir"]
     if launch.warnings:
         plan["warnings"] = list(launch.warnings)
     if launch.is_leased:
@@ -52,6 +56,8 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
     _add_tasks(plan, launch, settings)
     if launch.jobspec.ports:
         _add_ports(plan, launch)
+    if launch.jobspec.keep and plan["tasks"]:
+        plan["keep"] = _keep(plan, launch, settings.state_dir)
     if bootstrap := launch.layout.bootstrap:
         pmi.apply(plan, launch, bootstrap)
     for hook in settings.hooks:
@@ -149,6 +155,21 @@ def _add_ports(plan: Plan, launch: NodeLaunch) -> None:
             environment.pop(name, None)
     for task in plan["tasks"]:
         set_defaults(plan, task, values)
+
+
+def _keep(plan: Plan, launch: NodeLaunch, state_dir: Path) -> KeepPlan:
+    layout, templates = launch.layout, Templates(launch, plan["tmpdir"])
+    tasks = range(len(layout.ranks))
+    patterns = (templates.expand(each, index) for each in launch.jobspec.keep for index in tasks)
+    spool = plan.get("spool")
+    return {
+        "patterns": list(dict.fromkeys(patterns)),
+        "archive": f"{spool}.files" if spool else str(output.archive_path(state_dir, launch.key)),
+        "most": max(output.KEPT_FILES // layout.nodes, _LEAST_KEPT),
+        "node": launch.host.name,
+        "has_peers": layout.nodes > 1,
+        "is_first": 0 in layout.ranks,
+    }
 
 
 def _sink(stream: Stream, name: str, kept: str, templates: Templates, index: int) -> Sink:

@@ -8,6 +8,7 @@ It imports the standard library and this package only, so its imports are relati
     part        one part's state machine, which uses:
       spawn       to start tasks, under `limits` and in `cgroups`, with `mps` and `pmi` if asked
       output      to copy their output to files
+      archive     to keep the files that they leave
       proctrack   to find and signal their processes
       lease       to freeze them while the daemon is out of touch
       cleanup     to remove their containers and their temporary directory

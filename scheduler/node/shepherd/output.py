@@ -32,6 +32,7 @@ WRAP_UP = signal.SIGRTMIN
 FLUSH_SECONDS = 300.0  # for a slow file server to take a part's last output
 _FLOOD = 1 << 20  # bytes, after which a part gets a helper
 _OUTPUTS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
+SPOOLED = (*_OUTPUTS, "files")  # what a part may leave to be sent on; the last is its archive
 
 Descriptors = dict[int, int]  # ours, by the number that a task is to have for it
 
@@ -349,7 +350,7 @@ class OutputPump:
 
     def spooled(self) -> list[int]:
         """Return the sizes of the spooled streams, so that the daemon can tell when it has all."""
-        return [_size(f"{self.spool}.{name}") for name in _OUTPUTS] if self.spool else [0, 0]
+        return [_size(f"{self.spool}.{name}") for name in SPOOLED] if self.spool else [0, 0, 0]
 
     def _on_readable(self, pipe: int) -> None:
         if not self._copy(pipe):

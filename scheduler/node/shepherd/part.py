@@ -17,7 +17,7 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import assert_never
 
-from . import errands, limits, mps, pmi, proctrack, protocol, spawn
+from . import archive, errands, limits, mps, pmi, proctrack, protocol, spawn
 from .cgroups import Cgroups, PartCgroup
 from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories
 from .failure import SpawnFailed, spawn_failure
@@ -51,6 +51,7 @@ class State(IntEnum):
     CLEANING = auto()  # Its cleanup command runs, and runs again until it succeeds.
     DRAINING = auto()  # What its tasks left behind is signalled.
     FLUSHING = auto()  # Its last output is written.
+    KEEPING = auto()  # The files that it is to keep are copied.
     REMOVING = auto()  # Its temporary directory is removed.
     ENDED = auto()
 
@@ -67,7 +68,8 @@ TRANSITIONS: dict[State, set[State]] = {
     State.AWAITING_JOBS: {State.CLEANING},  # when it is passed or stopped
     State.CLEANING: {State.DRAINING},
     State.DRAINING: {State.FLUSHING},
-    State.FLUSHING: {State.REMOVING},
+    State.FLUSHING: {State.KEEPING, State.REMOVING},
+    State.KEEPING: {State.REMOVING},
     State.REMOVING: {State.ENDED},
 }
 _WITH_TASKS = {State.STARTING, State.RUNNING}
@@ -200,6 +202,8 @@ class Part:
         self._has_culprit = False
         self._notes: dict[str, None] = {}
         self._postscript = ""
+        self._keeps_files = False  # once a task has started
+        self._keeper = 0  # the pid of the fork that copies them
 
     @property
     def has_processes(self) -> bool:
@@ -360,6 +364,7 @@ class Part:
     def _on_start(self, at: float, clock: float) -> None:
         """Report the start, and arm the time limit and its warnings."""
         self._node.health.has_worked = True
+        self._keeps_files = "keep" in self._plan
         ports = self._ports.picked if self._ports else None
         self._node.report(self, protocol.Started(self.key, at, ports))
         self._clock = clock
@@ -449,6 +454,11 @@ class Part:
             self.collect_events()
             if status:
                 self._warn("some output was not written", is_loss=True)
+        elif pid == self._keeper:
+            self._keeper = 0
+            self.collect_events()
+            if status:
+                self._warn(f"{archive.LOST}: copying them stalled, or was killed", is_loss=True)
         elif self.lease and pid == self.lease.minder:
             self.lease.minder = 0
             if self.tree.is_working:
@@ -619,6 +629,13 @@ class Part:
         self.stop_signal = signal.SIGKILL
         self._stop_awaiting_jobs()
 
+    def abandon(self) -> None:
+        """Kill a part of which nothing is wanted any more, not even its files."""
+        self._keeps_files = False
+        if self._keeper:
+            os.kill(self._keeper, signal.SIGKILL)
+        self.kill()
+
     def _signal(self, members: list[Process]) -> None:
         if self.stop_signal != signal.SIGKILL:
             # Without its MPS server, a task that is asked to stop could not save the GPU's state.
@@ -683,6 +700,8 @@ class Part:
             self._enter(State.FLUSHING)
             self._close_streams()
         if self.state is State.FLUSHING and self._flush():
+            self._enter(State.KEEPING if self._keeps_files and self._keep() else State.REMOVING)
+        if self.state is State.KEEPING and not self._keeper:
             self._enter(State.REMOVING)
         if self.state is State.REMOVING and self._remove_tmpdir():
             self._end()
@@ -738,6 +757,17 @@ class Part:
                 self._output.helpers.add(self._watch(errands.fork_postscript(self._plan, words)))
                 self.alarms.set(self._output.signal_helpers, COMMAND_SECONDS)
         return not self._output.helpers
+
+    def _keep(self) -> bool:
+        """Begin to copy its files, and return whether that is under way."""
+        try:
+            mailbox = self._mailbox = self._mailbox or Mailbox(spawn.EVENTS)
+            self._keeper = self._watch(archive.fork_keeper(self._plan, mailbox.fd, mailbox.post))
+        except OSError as error:
+            self._warn(f"{archive.LOST}: {error.strerror}", is_loss=True)
+        if self._plan["keep"]["has_peers"]:  # Or it would pass for a task that outlasts theirs.
+            self._node.report(self, protocol.Exited(self.key))
+        return bool(self._keeper)
 
     def _remove_tmpdir(self) -> bool:
         node, tmpdir = self._node, self.tree.tmpdir

@@ -118,6 +118,17 @@ def port_stand_in(name: str) -> str:
     return f"<port:{name}>"  # A task's own variables hold no text of the user's.
 
 
+class KeepPlan(TypedDict):
+    """Which files a part keeps when it ends."""
+
+    patterns: list[str]
+    archive: str  # in the state directory
+    most: int  # files
+    node: str  # its name
+    has_peers: bool  # whether the job has other nodes
+    is_first: bool  # Only the node of task 0 warns of a pattern that matches nothing.
+
+
 class Plan(TypedDict):
     """All that a shepherd needs to run one part."""
 
@@ -147,6 +158,7 @@ class Plan(TypedDict):
     pmi: NotRequired[PmiPlan]
     mps: NotRequired[MpsPlan]
     ports: NotRequired[PortsPlan]
+    keep: NotRequired[KeepPlan]
     lease: NotRequired[bool]  # It runs only while the node's lease does.
     # Runs as a task would before any does. If it prints anything, that is what the node lacks.
     probe: NotRequired[list[str]]
@@ -366,6 +378,12 @@ class Barrier(NamedTuple):
     parties: int  # 0 at the end of an instance's script
 
 
+class Exited(NamedTuple):
+    """The part's last process is gone, but to keep its files may take long."""
+
+    key: Key
+
+
 class Ended(NamedTuple):
     """The part's last process is gone, and its output is complete."""
 
@@ -374,7 +392,7 @@ class Ended(NamedTuple):
     status: int | None
     notes: Sequence[str]
     usage: Usage | None
-    spooled: Sequence[int] = (0, 0)  # bytes of stdout and of stderr
+    spooled: Sequence[int] = (0, 0, 0)  # bytes of stdout, of stderr and of its archive
 
 
 # From the shepherd, about the node.
@@ -444,7 +462,7 @@ class Rejected(NamedTuple):
     what: str
 
 
-Report = Began | Started | Failed | Noted | Barrier | Ended
+Report = Began | Started | Failed | Noted | Barrier | Exited | Ended
 Numbered = Answer | Signaled | ErrandDone
 Reply = Report | Returned | Hello | Busy | Opened | Health | Numbered | Rejected
 

@@ -280,7 +280,7 @@ class Supervisor:
         if key in self._parts:
             # Its cores may be handed out at any moment, so it gets no grace.
             self._stale.add(key)
-            self._parts[key].kill()
+            self._parts[key].abandon()
         else:
             self._journal.forget(key)
 

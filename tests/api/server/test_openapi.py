@@ -75,7 +75,7 @@ class Document:
 
     def ask(self, daemon, route, status, body=None, *, headers=None, at=None, **query):
         method, path = route.split()
-        url = path.format(id=at, name=at)
+        url = path.format(id=at, name=at, path="a")
         reply = daemon.http.request(method, url, json=body, params=query, headers=headers)
         assert reply.status_code == status, (route, reply.text)
         operation, media_type = self.operations[route], reply.headers["content-type"].split(";")[0]
@@ -213,6 +213,9 @@ def ask_of_real_nodes(daemon, ask):
     ask(daemon, "GET /v1/resources", 200)
     ask(daemon, "DELETE /v1/nodes/{name}", 200, at="far")
     daemon.wait(daemon.submit({"command": ["sh", "-c", "kill -9 $$"], "retries": 1}))
+    keeper = daemon.wait(daemon.submit({"command": ["touch", "a"], "scratch": True, "keep": ["a"]}))
+    assert ask(daemon, "GET /v1/jobs/{id}/files", 200, at=keeper["id"])["files"]
+    ask(daemon, "GET /v1/jobs/{id}/files/{path}", 200, at=keeper["id"])
     owner = daemon.cli("batch", "--wrap", *SLEEP).stdout.strip()
     eventually(lambda: ask(daemon, "GET /v1/jobs/{id}/processes", 200, at=owner)["processes"])
     ask(daemon, "POST /v1/jobs/{id}/signal", 200, {"signal": "CONT"}, at=owner)

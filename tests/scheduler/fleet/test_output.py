@@ -29,7 +29,7 @@ def test_a_crash_anywhere_in_an_append_loses_and_repeats_no_byte(tmp_path):
         file.write_bytes(file.read_bytes()[: 10 + written])
 
         receipts = reopened(state)
-        assert (receipts.offsets(ONE), receipts.offsets(OTHER)) == ([5 + written, 0], [5, 0])
+        assert (receipts.offsets(ONE), receipts.offsets(OTHER)) == ([5 + written, 0, 0], [5, 0, 0])
         # These bytes now lie where the last receipt pointed, and must not pass for its own.
         receipts.append(OTHER, 0, b"same\n", LIMIT)
         receipts.close()
@@ -37,7 +37,7 @@ def test_a_crash_anywhere_in_an_append_loses_and_repeats_no_byte(tmp_path):
             torn.write(b"\1\2\3")
 
         receipts = reopened(state)
-        assert (receipts.offsets(ONE), receipts.offsets(OTHER)) == ([5 + written, 0], [10, 0])
+        assert (receipts.offsets(ONE), receipts.offsets(OTHER)) == ([5 + written, 0, 0], [10, 0, 0])
         receipts.close()
 
 

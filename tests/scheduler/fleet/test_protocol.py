@@ -44,7 +44,7 @@ def example(kind):
         return arguments[-1]
     if origin in (tuple, list, Sequence):
         items = [example(each) for each in arguments if each is not ...]
-        return tuple(items) if origin is tuple else items * 2
+        return tuple(items) if origin is tuple else items * 3
     if origin in (dict, Mapping):
         return {example(arguments[0]): example(arguments[1])}
     hints = typing.get_type_hints(kind)

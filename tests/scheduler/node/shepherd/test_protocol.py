@@ -29,7 +29,7 @@ FORMATS = [
     (
         protocol.Reply,
         """began key at; started key at ports; failed key at type note bad_cpus;
-        noted key note is_loss;
+        noted key note is_loss; exited key;
         barrier key round pairs parties; ended key at status notes usage spooled;
         returned key until; hello version revision; busy pid;
         opened keys journal_incomplete abilities ended former_state has_instances lacks_successors;

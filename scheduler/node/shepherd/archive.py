@@ -1,0 +1,209 @@
+"""The files that a part keeps: finding them, and copying them into its archive.
+
+An archive is a line of JSON with the node's name and then, for each file, a line with its `Entry`
+and its bytes. So whatever is left of one that was cut short can still be read. Tar would take fifty
+times as long to list, and the daemon has to do that.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import NamedTuple
+
+from .failure import LaunchError
+from .forking import become, fork
+from .linux import write_all
+from .output import FLUSH_SECONDS, Dropped, Limit, open_kept
+from .protocol import Plan, json_line
+
+LOST = "some of its files could not be kept"
+_CHUNK = 1 << 20
+_NAMED = 3  # files in one warning
+_TRIES = 3  # for a file that shrinks, as one may that another node is still writing
+_ONE_PATH = 256  # So many characters count as one more file, since the daemon holds all the names.
+_ALL_BELOW = ("**", "")  # follows a directory that has matched; "" stands for any file, even hidden
+_OUR_OWN = (".skerry-", ".mps-")  # in a temporary directory
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+
+
+class Entry(NamedTuple):
+    """A file in an archive."""
+
+    path: str
+    size: int
+    mode: int  # its permissions
+    mtime: int  # nanoseconds
+    inode: int  # by which the daemon tells that several nodes have seen one file
+
+
+class _UnkeptError(Exception):
+    """Why a file is left out, and whether that is a loss."""
+
+
+def fork_keeper(plan: Plan, mailbox: int, post: Callable[[Dropped], None]) -> int:
+    """Write the part's archive in a fork, which reads as the job's user. Returns its pid."""
+
+    def work() -> None:
+        _show_progress()
+        try:
+            keeper = _Keeper(plan, open_kept(plan["keep"]["archive"]))
+            become(plan.get("user"), plan.get("group"))
+            os.chdir(plan["cwd"])
+            for dropped in keeper.run():
+                post(dropped)
+        except (OSError, LaunchError) as error:
+            post(Dropped(f"{LOST}: {getattr(error, 'strerror', None) or error}"))
+
+    return fork(work, [mailbox])
+
+
+def _show_progress() -> None:
+    """Put off the fork's end, which comes if a file server hangs or a search has no end."""
+    signal.setitimer(signal.ITIMER_REAL, FLUSH_SECONDS)
+
+
+class _Keeper:
+    """Copies what the patterns match, each file whole or not at all."""
+
+    def __init__(self, plan: Plan, archive: int) -> None:
+        self._keep, self._archive = plan["keep"], archive
+        self._limit = Limit(*plan["kept_limit"])
+        self._hidden = _OUR_OWN if plan["cwd"] == plan["tmpdir"] else ()
+        self._room = self._keep["most"]  # in files
+        self._seen: set[str] = set()
+        self._troubles: dict[Dropped, dict[str, None]] = defaultdict(dict)  # the paths, by cause
+        os.ftruncate(archive, 0)  # A restored backup may number an attempt again.
+        write_all(archive, json_line(self._keep["node"]))
+
+    def run(self) -> Iterator[Dropped]:
+        """Fill the archive, and yield the warnings."""
+        keep = self._keep
+        where = f"on {keep['node']}, " if keep["has_peers"] else ""
+        for pattern in keep["patterns"]:
+            is_idle = True
+            for path in self._matches(pattern):
+                is_idle = False
+                if path not in self._seen:
+                    self._room -= 1 + len(path) // _ONE_PATH
+                    if self._room < 0:
+                        break
+                    self._seen.add(path)
+                    self._add(path)
+            if is_idle and keep["is_first"]:
+                yield Dropped(f"{where}no file matches {pattern!r}, which it was to keep", False)
+        if self._room < 0:
+            advice = "pack them into one, as with tar"
+            yield Dropped(f"{where}{LOST}: the limit is {keep['most']:,} files; {advice}")
+        for (cause, is_loss), paths in self._troubles.items():
+            named = ", ".join(repr(_as_text(path)) for path in islice(paths, _NAMED))
+            more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+            yield Dropped(f"{where}{cause}: {named}{more}", is_loss)
+        os.close(self._archive)  # A file server may refuse what was written only now.
+
+    def _matches(self, pattern: str) -> Iterator[str]:
+        """Yield the paths that a shell would match, and all that lies in a directory among them.
+
+        Unlike `glob`, this says what it cannot read, and `**` enters no link, which may be a loop.
+        """
+        names = [name for name in pattern.split("/") if name not in ("", ".")]
+        if ".." in names:  # A tag has brought it in.
+            return
+        stack: list[tuple[str, Sequence[str]]] = [("", names or _ALL_BELOW)]
+        while stack and self._room >= 0:
+            directory, wanted = stack.pop()
+            try:
+                yield from self._search(directory, wanted, stack)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                self._room -= 1 + len(directory) // _ONE_PATH
+                # A wildcard may lead to what was never the job's, such as lost+found.
+                is_loss = wanted[-1] == "" or not isinstance(error, PermissionError)
+                self._trouble(directory or ".", f"not kept ({error.strerror})", is_loss)
+
+    def _search(
+        self, directory: str, wanted: Sequence[str], stack: list[tuple[str, Sequence[str]]]
+    ) -> Iterator[str]:
+        """Yield the files that match in one directory, and stack the directories to search."""
+        first, *rest = wanted
+        if first == "**":
+            stack.append((directory, rest or ["*"]))
+        with os.scandir(directory or ".") as entries:
+            for entry in entries:
+                name, path = entry.name, directory + entry.name
+                if path.startswith(self._hidden):
+                    continue
+                if first == "**":
+                    is_open = rest == [""] or (rest and name[0] != ".")
+                    if is_open and entry.is_dir(follow_symlinks=False):
+                        stack.append((f"{path}/", wanted))
+                elif not first:
+                    if not entry.is_dir(follow_symlinks=False):
+                        yield path
+                elif name == first or (fnmatchcase(name, first) and _is_shown(name, first)):
+                    if os.path.isdir(path):
+                        stack.append((f"{path}/", rest or _ALL_BELOW))
+                    elif not rest:
+                        yield path
+
+    def _add(self, path: str) -> None:
+        start = os.fstat(self._archive).st_size
+        try:
+            for _ in range(_TRIES):
+                if self._copy(path, self._limit.size - start):
+                    if _NOT_UTF8.search(path) and "%" in _as_text(path):
+                        self._trouble(path, "renamed, for not being UTF-8", False)
+                    return
+                os.ftruncate(self._archive, start)
+            why, is_loss = "it shrank while it was read", True
+        except _UnkeptError as error:
+            why, is_loss = error.args
+        except FileNotFoundError:
+            why, is_loss = "it is gone, or is a link to nothing", False
+        except OSError as error:
+            os.ftruncate(self._archive, start)
+            why, is_loss = str(error.strerror), True
+        self._trouble(path, f"not kept ({why})", is_loss)
+
+    def _trouble(self, path: str, cause: str, is_loss: bool) -> None:
+        self._troubles[Dropped(cause, is_loss)][path] = None
+
+    def _copy(self, path: str, room: int) -> bool:
+        """Append a file, and return whether it had all the bytes that its entry says."""
+        with contextlib.ExitStack() as stack:
+            # Merely opening a device or a FIFO may have an effect.
+            if stat.S_ISREG((about := os.stat(path)).st_mode):
+                file = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+                stack.callback(os.close, file)
+                about = os.fstat(file)
+            if not stat.S_ISREG(about.st_mode):
+                raise _UnkeptError("neither a regular file nor a link to one", False)
+            left, mode = about.st_size, about.st_mode & 0o777
+            line = json_line(Entry(_as_text(path), left, mode, about.st_mtime_ns, about.st_ino))
+            if len(line) + left > room:
+                limit, is_own = self._limit
+                option = "output.limit" if is_own else "--max-output"
+                raise _UnkeptError(f"past the limit of {limit} bytes, {option}", not is_own)
+            write_all(self._archive, line)
+            _show_progress()
+            while left and (chunk := os.read(file, min(left, _CHUNK))):
+                write_all(self._archive, chunk)
+                left -= len(chunk)
+                _show_progress()
+            return not left
+
+
+def _is_shown(name: str, pattern: str) -> bool:
+    return name[0] != "." or pattern[0] == "."
+
+
+def _as_text(path: str) -> str:
+    """Write each byte that is not UTF-8 as in a URL, since no reply could hold it."""
+    text = os.fsencode(path).decode(errors="surrogateescape")  # whatever the shepherd's locale
+    return _NOT_UTF8.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", text)

@@ -1,0 +1,144 @@
+"""Listing and reading the files that an ended job has kept, from its nodes' archives."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from skerry.jobspec.errors import quote
+from skerry.scheduler.host.time_slice import TimeSlice
+from skerry.scheduler.model.job import JobState
+from skerry.scheduler.model.views.jobs import KeptFilesView, KeptFileView
+from skerry.scheduler.node.launch.output import KEPT_FILES, archive_path, archived_parts
+from skerry.scheduler.node.shepherd.archive import Entry
+from skerry.scheduler.service import errors
+from skerry.scheduler.service.permissions import Caller, Lookup
+from skerry.scheduler.store.jobspecs import JobspecCache
+
+_CHUNK_BYTES = 1 << 20
+_LONGEST_LINE = 32 << 10  # A byte of a path takes up to six in JSON.
+_INDEXES = 4  # that are held, since a fetch asks for each file in turn
+_ENTRY = msgspec.json.Decoder(Entry)
+
+
+class _File(msgspec.Struct, frozen=True, gc=False):
+    path: str
+    size: int
+    mode: int
+    mtime: int
+    inode: int
+    node: str
+    archive: Path
+    offset: int  # of its bytes
+
+
+class _Index(NamedTuple):
+    attempt: int | None
+    files: dict[str, _File]  # in the order of the paths under which they are served
+    size: int
+
+
+class KeptFileService:
+    """Serves a job's kept files to its owner and to admins."""
+
+    def __init__(self, state: Path, jobspecs: JobspecCache, lookup: Lookup) -> None:
+        self._state, self._jobspecs, self._lookup = state, jobspecs, lookup
+        self._index_of = lru_cache(_INDEXES)(self._read_index)  # An ended job's never changes.
+
+    async def listing(self, caller: Caller, id: str, limit: int | None) -> KeptFilesView:
+        attempt, files, size = await self._index(caller, id)
+        listed = TimeSlice().paced(islice(files.items(), limit))
+        views = [_view(path, file) async for path, file in listed]
+        return {"files": views, "total": len(files), "size": size, "attempt": attempt}
+
+    async def read(
+        self, caller: Caller, id: str, path: str, offset: int, length: int | None
+    ) -> tuple[int, AsyncIterator[bytes]]:
+        """Return how many bytes the file has from `offset` on, up to `length`, and those bytes."""
+        if not (file := (await self._index(caller, id)).files.get(path)):
+            raise errors.NotFoundError(f"the job has kept no file {quote(path)}")
+        start = file.offset + min(offset, file.size)
+        end = file.offset + min(file.size, file.size if length is None else offset + length)
+        # Once the reply has begun, a fault can only break it off.
+        first = await asyncio.to_thread(_read, file, start, end)
+
+        async def chunks(chunk: bytes, position: int) -> AsyncIterator[bytes]:
+            yield chunk
+            while (position := position + len(chunk)) < end:
+                yield (chunk := await asyncio.to_thread(_read, file, position, end))
+
+        return end - start, chunks(first, start)
+
+    async def _index(self, caller: Caller, id: str) -> _Index:
+        job = self._lookup.owned_job(caller, id)
+        if job.state != JobState.INACTIVE:
+            message = f"job {job.public['id']} has not ended, and its files are kept only then"
+            raise errors.ConflictError(message)
+        jobspec = self._jobspecs.get(job.jobspec_id)
+        if not jobspec.keep:
+            return _Index(None, {}, 0)
+        return await asyncio.to_thread(self._index_of, job.id, jobspec.scratch)
+
+    def _read_index(self, job: int, is_scratch: bool) -> _Index:
+        """Merge the archives of the last attempt that left any.
+
+        Where nodes have different files of one path, the first node's has that path. But outside
+        a scratch directory they may have seen one file as it grew, so there the newest has it.
+        """
+        parts, files = archived_parts(self._state, job), dict[str, _File]()
+        attempt = parts[-1].attempt if parts else None
+        others: dict[tuple[str, int, int, int], _File] = {}
+        for part in (each for each in parts if each.attempt == attempt):
+            for file in _files_in(archive_path(self._state, part)):
+                held = files.setdefault(file.path, file)
+                if _identity(held) != _identity(file):
+                    if not is_scratch and file.mtime > held.mtime:
+                        files[file.path], file = file, held
+                    others.setdefault(_identity(file), file)
+        for file in others.values():
+            path = f"{file.path}@{file.node}"
+            while files.setdefault(path, file) is not file:
+                path += "@"
+        ordered = {path: files[path] for path in sorted(files)}
+        return _Index(attempt, ordered, sum(file.size for file in files.values()))
+
+
+def _identity(file: _File) -> tuple[str, int, int, int]:
+    return file.path, file.inode, file.size, file.mtime
+
+
+def _files_in(archive: Path) -> Iterator[_File]:
+    """Yield the files that are there whole. If any is not, the job has a warning of that."""
+    try:
+        with archive.open("rb") as stream:
+            size = os.fstat(stream.fileno()).st_size
+            node = msgspec.json.decode(stream.readline(_LONGEST_LINE), type=str)
+            for _ in range(KEPT_FILES):
+                entry, offset = _ENTRY.decode(stream.readline(_LONGEST_LINE)), stream.tell()
+                if not 0 <= entry.size <= size - offset:
+                    return
+                yield _File(*entry, node, archive, offset)
+                stream.seek(offset + entry.size)
+    except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError):  # at its end, too
+        return
+
+
+def _view(path: str, file: _File) -> KeptFileView:
+    mtime = file.mtime / 1e9
+    return {"path": path, "size": file.size, "mode": file.mode, "mtime": mtime, "node": file.node}
+
+
+def _read(file: _File, start: int, end: int) -> bytes:
+    size = min(_CHUNK_BYTES, end - start)
+    try:
+        with file.archive.open("rb", buffering=0) as archive:
+            if len(chunk := os.pread(archive.fileno(), size, start)) == size:
+                return chunk
+    except FileNotFoundError:
+        pass
+    raise errors.NotFoundError(f"{quote(file.path)} has been deleted from the state directory")
