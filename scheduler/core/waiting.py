@@ -14,7 +14,7 @@ _OVER: Reason = {
 }
 _ENDING: Reason = {"code": "no_time_left", "message": "its instance is ending, and cancels it"}
 _ARRIVING: Reason = {
-    "code": "unplanned",
+    "code": "queued",
     "estimated_start": None,
     "message": "it came with many others, and is still to enter the queue",
 }
@@ -22,7 +22,8 @@ _ARRIVING: Reason = {
 
 def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
     """Return the reason of a job that has no allocation."""
-    if job.id in table.arriving:
+    is_arriving = job.id in table.arriving
+    if is_arriving and (job.dependencies or job.attributes.together):
         return _ARRIVING
     if successor := table.successions.successors.get(job.id):
         return _why_on_its_node(successor, table)
@@ -38,7 +39,7 @@ def why_waiting(job: Job, table: JobTable, now: float) -> Reason:
     owner = job.attributes.parent
     instance, reason = table.instance(owner), _ENDING if owner else _OVER
     if instance and not instance.is_closed:
-        may_pass = instance.may_pass and not instance.scheduler.is_scouting
+        may_pass = instance.may_pass and not (is_arriving or instance.scheduler.is_scouting)
         reason = instance.explainer.why_waiting(job, now, may_pass=may_pass)
     return rules.with_last_attempt(reason, job)
 

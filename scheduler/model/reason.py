@@ -11,7 +11,7 @@ from typing_extensions import TypedDict  # pydantic refuses typing's before Pyth
 ReasonCode = Literal[
     # A job waits.
     "resources_busy", "resources_unavailable", "reserved", "queued", "held", "cap", "retry_delay",
-    "retry_elsewhere", "preempting", "no_time_left", "starting", "unplanned", "restored",
+    "retry_elsewhere", "preempting", "no_time_left", "starting", "restored",
     "store_failing", "awaiting_jobs", "queue_full", "sent_ahead",
     # It is refused.
     "unsatisfiable", "over_limit",

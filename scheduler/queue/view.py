@@ -62,12 +62,6 @@ class QueueView:
         return self._state.pending.first()
 
     @property
-    def next_to_plan(self) -> Job | None:
-        """The first job of which it is not yet known what it will take."""
-        deferred = self._state.reservations.deferred
-        return deferred[0] if deferred and not self.is_fully_reserved else self.next_to_try
-
-    @property
     def reserved(self) -> Mapping[Job, Reservation]:
         """The reservations that are made or drafted so far, in turn."""
         return self._known().made
@@ -82,6 +76,13 @@ class QueueView:
         """Return whether the next pass comes to the job before anything is started or reserved."""
         is_let_pass = self.backfills or self.first_in_line is None
         return is_let_pass and self.is_fully_reserved and job is self.next_to_try
+
+    def next_ahead_of(self, job: Job) -> Job | None:
+        """Return the first job ahead that is still to have its turn, or else the first in line."""
+        deferred, pending = self._state.reservations.deferred, self._state.pending
+        unreserved = deferred[0] if deferred and not self.is_fully_reserved else None
+        others = filter(None, (unreserved, self.next_to_try, self.first_in_line))
+        return next((other for other in others if pending.goes_before(other, job)), None)
 
     def reservations(self, now: float) -> Mapping[Job, Reservation]:
         """Return the reservations in turn. The first is drafted if no pass has needed it."""

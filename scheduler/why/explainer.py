@@ -20,6 +20,8 @@ from skerry.scheduler.why.shortage import Held, Shortage, Shortages, why_never
 _Vertices = tuple[Resource, ...]
 _Path = tuple[int, ...]  # to a vertex of a request
 _IN_ITS_PLACE = ", if it kept its place in the queue"
+_IN_ORDER = "first come, first served: it is behind {}"
+_UNLESS_TAKEN = "it fits, and starts unless the jobs ahead of it take or reserve those resources"
 _MOST_VERTICES_TRIED = 4
 _PRECISION = 32  # A large count is found to within 1/32 of itself: each trial of one is slow.
 _MOST_PLACED = 256  # nodes or slots, one by one, in a trial: some ten milliseconds
@@ -72,7 +74,7 @@ class Explainer:
             elif elsewhere := rules.retry_elsewhere(job, now):
                 return elsewhere
             elif not (may_pass and queue.is_next(job)):
-                reason = _unplanned(job, queue.next_to_plan)
+                reason = self._why_not_yet(job)
         reason = reason | {"estimated_start": None}
         if (start := queue.estimate(job, now)) < inf:
             # A job that has overrun is expected to end at the very next instant.
@@ -80,6 +82,12 @@ class Explainer:
         if queue.is_preempting:
             reason["message"] += "; preemptible jobs are stopping to make room"
         return rules.with_users_ahead(rules.with_queue(reason, job, queue), job, queue)
+
+    def _why_not_yet(self, job: Job) -> Reason:
+        """Return the reason of a job that fits, while those ahead have not all had their turns."""
+        if blocker := self._queue.next_ahead_of(job):
+            return _queued(blocker, self._shortages, _UNLESS_TAKEN + ": the next is {}")
+        return {"code": "queued", "behind": None, "message": _UNLESS_TAKEN}
 
     def _why_no_room(self, job: Job, now: float, *, may_pass: bool) -> Reason:
         moment = self._queue.revision, int(now)
@@ -131,21 +139,11 @@ class FitCheck:
                 self._suggest_less(reason, request)
             return reason
         if self._blocker:
-            return self._why_queued(self._blocker)
+            return _queued(self._blocker, self._shortages, _IN_ORDER)
         if self._is_first or self._queue.has_room(request, self._now, self._job.span):
             subject = "its group" if request.members else "it"
             return {"code": "starting", "message": f"{subject} fits, and starts in the next pass"}
         return self._why_reserved()
-
-    def _why_queued(self, blocker: Job) -> Reason:
-        """Return the reason of a job that fits, but may not pass the blocker."""
-        is_group, ahead = bool(blocker.request.members), jobid.encode(blocker.id)
-        said = "waits until its whole group fits" if is_group else "is starting"
-        if lack := None if is_group else self._shortages.why_short(blocker.request):
-            said = lack["message"].replace("one of its parts needs", "has a part that needs", 1)
-        message = f"first come, first served: it is behind {ahead}, which {said}"
-        reason: Reason = {"code": "queued", "behind": ahead, "message": message}
-        return lack | reason if lack else reason
 
     def _why_apart(self, group: Request) -> Reason:
         """Name the first member that finds no room once those before it have theirs."""
@@ -271,11 +269,18 @@ class FitCheck:
                 return
 
 
-def _unplanned(job: Job, ahead: Job | None) -> Reason:
-    behind = jobid.encode(ahead.id) if ahead and ahead is not job else None
-    who = f"{behind} and any others" if behind else "the jobs"
-    message = f"enough is free, but {who} ahead of it are still to be planned, and may take it"
-    return {"code": "unplanned", "behind": behind, "message": message}
+def _queued(blocker: Job, shortages: Shortages, sentence: str) -> Reason:
+    """Return the reason of a job that fits, but may not pass the blocker. `{}` stands for that."""
+    ahead, lack = jobid.encode(blocker.id), None
+    if blocker.request.members:
+        said = "waits until its whole group fits"
+    elif lack := shortages.why_blocked(blocker.request):
+        said = lack["message"].replace("one of its parts needs", "has a part that needs", 1)
+    else:
+        said = "fits too"
+    message = sentence.format(f"{ahead}, which {said}")
+    reason: Reason = {"code": "queued", "behind": ahead, "message": message}
+    return lack | reason if lack else reason
 
 
 def _in_place_of(position: int, group: Request) -> Callable[[Request], Request]:

@@ -93,6 +93,7 @@ class Shortages:
     def __init__(self, resources: ReadOnlyResources) -> None:
         self.resources = resources
         self._holdings: dict[tuple[str, Basis], Holding] = {}
+        self._blocked: dict[Request, Reason | None] = {}
         self._outages: dict[int, list[str]] = {}
 
     def why_short(
@@ -111,6 +112,12 @@ class Shortages:
         if refusal is None:
             return None
         return Shortage(request, refusal, self, holders if partners else None).reason()
+
+    def why_blocked(self, request: Request) -> Reason | None:
+        """Return what `why_short` does, for a job that many others are behind."""
+        if request not in self._blocked:
+            self._blocked[request] = self.why_short(request)
+        return self._blocked[request]
 
     def holding(self, resource: str, basis: Basis) -> "Holding":
         if (resource, basis) not in self._holdings:

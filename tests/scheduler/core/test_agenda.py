@@ -277,7 +277,7 @@ def test_a_job_says_that_it_is_still_to_hear_of_its_dependency_or_to_enter_the_q
     bench.handle(failed(bench), JobsSubmitted([bench.job(ONE), arriving := bench.job(ONE)]))
 
     assert "is over" in bench.why(bench.waiting[-3])["message"]
-    assert bench.why(arriving)["code"] == "unplanned"
+    assert bench.why(arriving)["code"] == "queued"
 
 
 def workflow(seed, restarts):

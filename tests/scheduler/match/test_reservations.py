@@ -261,7 +261,7 @@ def test_a_job_that_many_nodes_must_be_worked_out_for_is_tried_over_several_pass
     bench.submit_all(*(bench.job("slot>core[3]", 100 + number) for number in range(200)))
     wide = bench.submit("node[200]>slot>core[4]", 10)
     bench.handle(JobsSubmitted([long := bench.job("slot>core", 500)]), ClockTicked(0))
-    assert (bench.why(long)["code"], bench.core.next_tick()) == ("unplanned", 0)
+    assert (bench.why(long)["code"], bench.core.next_tick()) == ("queued", 0)
 
     bench.tell()
 

@@ -88,7 +88,7 @@ def live(seed, seen):
         reasons += [(job, bench.why(job)) for job in waiting]
         for job, reason in reasons:
             recount(history, job, reason)
-            assert reason["code"] not in ("starting", "unplanned"), job
+            assert reason["code"] != "starting" and "it fits, and" not in reason["message"], job
             seen.update(filter(None, map(reason.get, ("code", "cause", "resource", "per"))))
             seen["nested"] += bool(job.attributes.parent)
         hinted = [pair for pair in reasons if pair[1].get("would_start_with")]

@@ -13,8 +13,10 @@ from skerry.scheduler.model.events import (
     GpuDrained,
     JobsSubmitted,
     NodeDrained,
+    PartEnded,
     PartFailed,
     PartKey,
+    open_parts,
 )
 from skerry.scheduler.model.inventory import Exclusion
 from tests.scheduler.core.bench import Bench, name
@@ -221,10 +223,24 @@ def test_only_the_job_at_which_the_next_pass_begins_is_told_that_it_starts():
     first, second, wide = jobs = [bench.job(f"slot>core[{count}]") for count in (4, 1, 4)]
     bench.handle(JobsSubmitted(jobs))  # with no pass yet
 
-    assert [bench.why(job)["code"] for job in jobs] == ["starting", "unplanned", "unplanned"]
+    assert [bench.why(job)["code"] for job in jobs] == ["starting", "queued", "queued"]
     assert bench.why(second)["behind"] == jobid.encode(first.id)
     bench.tell()
     assert (first.state, second.state, wide.state) == ("RUN", "SCHED", "SCHED")
+
+
+@pytest.mark.parametrize("policy", ["hybrid", "conservative"])
+def test_a_job_that_the_walk_has_not_reached_is_told_what_the_next_one_ahead_lacks(policy):
+    bench = Bench(machine(4), policy)
+    short, _ = bench.submit("slot>core", 100), bench.submit("slot>core[2]", 100)
+    wide, long = bench.submit("slot>core[4]", 10), bench.submit("slot>core", 500)
+    bench.handle(PartEnded(open_parts(short)[0], 0, 0))  # with no pass yet
+
+    reason = bench.why(long)
+
+    assert (reason["code"], reason["behind"]) == ("queued", jobid.encode(wide.id))
+    assert (reason["resource"], reason["requested"], reason["available"]) == ("core", 4, 2)
+    assert "which needs 4 cores on one node" in reason["message"]
 
 
 def test_nothing_is_suggested_that_a_job_ahead_is_about_to_take():
