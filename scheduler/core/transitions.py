@@ -15,6 +15,7 @@ from functools import partial
 from math import inf
 from os import WIFSIGNALED, WTERMSIG
 from typing import Literal
+from weakref import proxy
 
 from skerry.jobspec import duration, jobid, size
 from skerry.scheduler.core.agenda import Agenda
@@ -128,7 +129,9 @@ class Transitions:
         self.agenda = Agenda()
         # Open parts with no process left. It is not stored, since a part repeats its reports.
         self.exited: set[PartKey] = set()
-        self.closings = Closings(table, outbox, self.agenda, self.abort)
+        # Weakly, or a fit's copy of the queue would wait for the garbage collector.
+        abort = partial(Transitions.abort, proxy(self))
+        self.closings = Closings(table, outbox, self.agenda, abort)
 
     def _log(self, job: Job, at: float, name: EventName, context: Context | None = None) -> None:
         take_step(job, name, at)
