@@ -217,6 +217,18 @@ class Stock:
             return self.census.rooms(self._eligible)[1]
         return reduce(Column.greater, self._rooms, ZERO)
 
+    def gpus_with(self, size: int, nodes: int) -> tuple[Column, Column]:
+        """Return how many GPUs have room for so many bytes, and how many of those are unused."""
+        having = [room.at_least(size, nodes) for room in self._rooms]
+        unused = map(self.census.column(_gpus).digit, count())
+        return Column.counting(having), Column.counting(map(and_, having, unused))
+
+    def with_clients(self, clients: int, nodes: int) -> int:
+        """Return those of the nodes on which MPS takes so many more clients on every GPU."""
+        for gpu, served in enumerate(self._eligible.through_mps.digits):
+            nodes &= ~served | self.census.column(_pool, clients_of(gpu)).at_least(clients, nodes)
+        return nodes
+
     def copies(self, amounts: Amounts) -> Column:
         return reduce(Column.lesser, (self.of(key) // each for key, each in amounts.items()))
 

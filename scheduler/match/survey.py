@@ -2,11 +2,12 @@
 
 Counts decide for a unit that names one kind of device, and lies anywhere on its node or wholly in
 sockets, NUMA nodes or the like. For any other, they only rule nodes out, and the unit is placed on
-one node of each kind that is left.
+one node of each kind that is left. For a unit of GPUs and shares, counts also tell the kinds apart.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial, reduce
+from itertools import chain
 from operator import or_
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
 from skerry.scheduler.match.request import (
     CORE,
+    GPU,
     MEMORY,
     MIG,
     NodeRequest,
@@ -29,6 +31,7 @@ from skerry.scheduler.match.topology import Domain, NodeTopology
 
 _Needs = list[tuple[Column, int]]  # each with the least that will do
 _FEW = 8  # nodes of one shape, on which placing is quicker than counting in each domain
+_MOST_LOADS = 16  # With more, nearly every node is a kind of its own.
 
 
 class Survey:
@@ -52,8 +55,11 @@ class Survey:
         self._short = nodes ^ passing ^ doubtful
         self.fitting = self._counted = self._count(passing)
         self.intricate = 0
-        doubtful |= passing & ~reduce(or_, (each.nodes for each in self._places), self.fitting)
-        for avail, ranks in self.kinds(doubtful):
+        passing &= ~reduce(or_, (each.nodes for each in self._places), self.fitting)
+        by_gpus = self._by_gpus(passing)
+        self._sorted = sum(by_gpus)
+        kinds = ((census.free[next(ascending(ranks))], ranks) for ranks in by_gpus)
+        for avail, ranks in chain(kinds, self.kinds(doubtful | passing ^ self._sorted)):
             if isinstance(verdict := chunk.context.place(unit, avail), Placement):
                 self.fitting |= ranks
             else:
@@ -87,10 +93,27 @@ class Survey:
             for places in self._places:
                 copies = copies.replaced(places.nodes, copies.lesser(places.units))
             room = copies.total(counted)
-        for avail, ranks in self.kinds(self.fitting ^ counted):
-            if room < limit:
-                room += self._chunk.most(avail, limit)[0] * ranks.bit_count()
+        nodes, units = self.fitting & self._sorted, 1  # Those take at least so many.
+        while nodes and room < limit and _loads(more := self._chunk.request(units + 1)):
+            fitting = Survey(self._chunk, more, nodes, self._census).fitting
+            room, nodes, units = room + units * (nodes ^ fitting).bit_count(), fitting, units + 1
+        for avail, ranks in self.kinds(self.fitting & ~self._sorted ^ counted | nodes):
+            if room >= limit:
+                break
+            room += self._chunk.most(avail, limit)[0] * ranks.bit_count()
         return room
+
+    def _by_gpus(self, passing: int) -> list[int]:
+        """Return sets of nodes, with enough in all, that differ in nothing that the unit needs."""
+        if not (passing and (loads := _loads(self._unit))):
+            return []
+        stock, total = self.stock, self._unit.vertex.total
+        shares = sum(count for (kind, _), count in total.items() if kind == "gpu-memory")
+        sets = [passing := stock.with_clients(shares, passing)]
+        counts = (column for load in loads for column in stock.gpus_with(load, passing))
+        for digit in (digit for column in (stock.of(GPU), *counts) for digit in column.digits):
+            sets = [part for each in sets for part in (each & digit, each & ~digit) if part]
+        return list(filter(None, sets))
 
     def _count(self, passing: int) -> int:
         """Return those of the nodes with enough in all on which counts show that the unit fits."""
@@ -172,6 +195,19 @@ def _has_plain_devices(vertex: RequestVertex) -> bool:
     if any(kind.startswith("mig-") for kind, _ in kinds):
         kinds.remove(MIG)  # which a profile implies
     return len(kinds) <= 1 and not vertex.bundles
+
+
+def _loads(unit: NodeRequest) -> set[int]:
+    """Return the bytes that the unit's shares can add up to, if those few decide where it fits."""
+    vertex, loads = unit.vertex, {0}
+    for (kind, size), count in vertex.total.items():
+        if kind == "gpu-memory" and count <= _MOST_LOADS:
+            loads = {load + size * number for load in loads for number in range(count + 1)}
+        elif (kind, size) != GPU and is_any_device((kind, size)):
+            return set()
+        if len(loads) > _MOST_LOADS + 1:
+            return set()
+    return set() if vertex.confined else loads - {0}
 
 
 def _are_apart(domains: Sequence[Domain], *, are_taken_whole: bool) -> bool:

@@ -1,39 +1,26 @@
 """The commands that show jobs: `jobs`, `show` and `why`."""
 
 from __future__ import annotations
-from collections import defaultdict
-from collections.abc import Iterable
-from collections.abc import Iterator
-from contextlib import suppress
-from skerry.api.cli import selection
-from skerry.api.cli.render import job_details
-from skerry.api.client.rest import RestClient
-from skerry.api.client.transport import RefusedError
-from skerry.api.text import arguments
-from skerry.api.text import columns
-from skerry.api.text import job_text
-from skerry.api.text import print_table
-from skerry.api.text import printable
-from skerry.api.text import say
-from skerry.api.text import shortened
-from skerry.api.text.arguments import INSTANCE
-from skerry.api.text.arguments import JOB
-from skerry.api.text.arguments import JSON
-from skerry.api.text.arguments import Option
-from skerry.api.text.arguments import command
-from skerry.api.text.arguments import one_of
-from skerry.api.text.job_text import timestamp
-from skerry.api.text.resource_text import REHEARSAL_NOTICE
-from skerry.jobspec import duration
-from skerry.jobspec import jobid
-from skerry.jobspec import size
-from typing import NoReturn
-from typing import TYPE_CHECKING
+
 import argparse
 import json
 import shlex
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from skerry.api.cli import selection
+from skerry.api.cli.render import job_details
+from skerry.api.client.rest import RestClient
+from skerry.api.client.transport import RefusedError
+from skerry.api.text import arguments, columns, job_text, print_table, printable, say, shortened
+from skerry.api.text.arguments import INSTANCE, JOB, JSON, Option, command, one_of
+from skerry.api.text.job_text import timestamp
+from skerry.api.text.resource_text import REHEARSAL_NOTICE
+from skerry.jobspec import duration, jobid, size
 
 if TYPE_CHECKING:
     from skerry.scheduler.model.views.jobs import JobPageView, JobView

@@ -13,13 +13,16 @@ from skerry.scheduler.model.allocation import Allocation, Grant
 from tests.scheduler.match.build import GB, Scene, cluster, copies, machine, request
 from tests.scheduler.match.chance import any_machine, any_request
 
-IN_DOMAINS = (
+INTRICATE = (
     "slot[{}]>socket>core",
     "slot[{}]>socket[2]",
     "slot[{}]>numanodes>(core,memory[2])",
     "slot[{}]>sockets>(gpu,core[2])",
     "slot[{}]>sockets>gpu-memory[5]",
     "node[{}]>socket[2]>slot>core[2]",
+    "slot[{}]>(core,gpu,gpu-memory[9])",
+    "slot[{}]>(core,gpu-memory[7],gpu-memory[22])",
+    "node[{}]>(slot:a[2]>(core,gpu-memory[15]),slot:b>(core,gpu-memory[26]))",
 )
 
 
@@ -78,8 +81,8 @@ def live(seed, seen):
         state.withdraw(rank, cores=rng.choice([0, 1, 3]), gpus=rng.choice([0, 3]))
     for _ in range(90):
         text, wanted = any_request(rng)
-        if rng.random() < 0.2:
-            wanted = request(text := rng.choice(IN_DOMAINS).format(rng.choice([1, 3, 12])))
+        if rng.random() < 0.3:
+            wanted = request(text := rng.choice(INTRICATE).format(rng.choice([1, 3, 12])))
         wanted = wanted._replace(locality_required=rng.random() < 0.3)
         found = matcher.diagnose(wanted, state, unreserved)
         assert found == slowly(matcher, wanted, state, unreserved), (seed, text)
@@ -113,6 +116,8 @@ def test_counting_finds_the_same_causes_numbers_and_closest_node(monkeypatch):
         "node[290]>slot>(core[8],gpu)",
         "slot[1000]>(core,gpu-memory[30])",
         "node[290]>socket>slot>core[12]",
+        "node[290]>slot>(core,gpu,gpu-memory[30])",
+        "node[290]>(slot:a>(core,gpu-memory[25]),slot:b>(core,gpu-memory[30]))",
     ],
 )
 def test_a_refusal_places_the_request_on_few_of_many_different_nodes(text):
