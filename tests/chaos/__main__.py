@@ -31,7 +31,7 @@ def main():
         print(f"{setup}: {share} blows, seed {args.seed}, in {directory}", flush=True)
         evidence = run(directory, setup, share, args.seed, kinds)
         blows, jobs = blows + evidence.blows, jobs + evidence.jobs
-        ahead.update(sent=len(evidence.sent_ahead), begun=len(evidence.successors))
+        ahead.update({word: len(evidence.moved(word)) for word in ("sent", "begun")})
         if sentences := faults(evidence):
             found += len(sentences)
             (directory / "faults").write_text("\n".join([" ".join(sys.argv[1:]), *sentences, ""]))

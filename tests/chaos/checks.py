@@ -81,7 +81,7 @@ class Case:
 def faults(evidence):
     case = Case(evidence)
     checks = none_lost, in_order, none_run_twice, true_attempts, true_results, true_placements
-    checks += (few_in_doubt,)
+    checks += successors_in_order, few_in_doubt
     checks += none_held_twice, whole_output, nodes_return, nothing_crashes, nothing_left
     return [fault for check in checks for fault in dict.fromkeys(check(case, evidence))]
 
@@ -98,11 +98,11 @@ def none_lost(_, evidence):
 
 
 def in_order(_, evidence):
-    """Backfill lets a job overtake only those that ask for something else, or wait on a node."""
+    """Backfill lets a job overtake only those that ask for something else."""
     listed = [job["id"] for job in evidence.jobs]
     if set(listed) == evidence.acknowledged.keys() and listed != list(evidence.acknowledged):
         yield "jobs are not listed in the order of their submission"
-    firsts, latest, sent_ahead = {}, {}, set(evidence.sent_ahead)
+    firsts, latest, sent_ahead = {}, {}, evidence.moved("sent")
     for place, (id, at) in enumerate(evidence.grants):
         firsts.setdefault(id, (place, at))
     for id, plan in evidence.acknowledged.items():
@@ -111,8 +111,27 @@ def in_order(_, evidence):
             earlier = latest.get(plan.request, id)
             if all(ours < theirs for ours, theirs in zip(firsts[id], firsts[earlier], strict=True)):
                 yield f"{id} overtook {earlier}, which asked for the same"
-            if id not in sent_ahead:
+            if id not in sent_ahead:  # The next check is for those.
                 latest[plan.request] = id
+
+
+def successors_in_order(_, evidence):
+    """Jobs leave the queue in turn, for a grant or for a node. One that comes back has its turn."""
+    places = {id: place for place, id in enumerate(evidence.acknowledged)}
+    granted = places.keys() & {id for id, _ in evidence.grants}  # The others have been canceled.
+    requests = {id: evidence.acknowledged[id].request for id in granted}
+    unsent, back = granted & evidence.moved("sent"), set()
+    for word, id in evidence.moves:
+        if word == "restarted":  # The last daemon may not have stored that they are back.
+            back.clear()
+        elif word == "back" and id in granted:
+            back.add(id)
+        elif word in ("granted", "sent") and id in granted:
+            unsent.discard(id)
+            back.discard(id)
+            for other in unsent | back:
+                if places[other] < places[id] and requests[other] == requests[id]:
+                    yield f"{id} was {word} while {other} waited in the queue for the same"
 
 
 def none_run_twice(case, evidence):
@@ -191,7 +210,7 @@ def _was_silent(attempt, case, evidence):
 
 def few_in_doubt(case, evidence):
     """Of the jobs that were sent ahead and never began, a blow costs no more than one a grant."""
-    lost, sent_ahead = Counter(), set(evidence.sent_ahead)
+    lost, sent_ahead = Counter(), evidence.moved("sent")
     for (id, number), attempt in case.attempts.items():
         if id in sent_ahead and number == 1 and attempt.code in _LOSSES and not attempt.begun:
             lost[*attempt.places, attempt.until] += 1

@@ -16,9 +16,8 @@ from pathlib import Path
 
 from skerry.api.cli import main
 from skerry.jobspec import jobid
+from skerry.scheduler.core.run_ahead import RunAhead
 from skerry.scheduler.core.transitions import Transitions
-from skerry.scheduler.daemon.launcher import Launcher
-from skerry.scheduler.fleet.hub.router import Router
 from skerry.scheduler.host import state_lock
 from skerry.scheduler.node import client
 from skerry.scheduler.node.shepherd import hierarchies
@@ -119,10 +118,9 @@ class Machine:
                 self._shepherds_said += "".join(log.read_text() for log in logs)
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
-    def successors(self, word):
-        """The jobs that its daemon has `sent` ahead, or has heard to have so `begun`."""
-        lines = map(str.split, (self.directory / "successors").read_text().splitlines())
-        return list({job: None for kind, job in lines if kind == word})
+    def moves(self):
+        """What its daemons have done with jobs, in order: see `_trace_moves`."""
+        return [line.split() for line in (self.directory / "moves").read_text().splitlines()]
 
     def sockets(self):
         return list(self.runtime.glob("*/*.sock"))
@@ -190,26 +188,28 @@ def _run_skerry(arguments, host, cgroups, directory, runtime):
         for stream in 1, 2:
             os.dup2(log.fileno(), stream)
     _follow_clock(directory)
-    _trace_successors(directory / "successors")
+    _trace_moves(directory / "moves")
     for each in _HASTENED:
         each.apply()
     sys.exit(main([*arguments, "--state", str(directory / "state" / "skerry")]))
 
 
-def _trace_successors(path):
-    """Note each job that is sent ahead, and each that so begins. The API does not tell."""
+def _trace_moves(path):
+    """Note how each job leaves the queue, and what becomes of successors. The API does not tell."""
     trace = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.write(trace, b"restarted -\n")
 
     def noting(word, method, job_of):
-        def call(self, first, *others):
-            os.write(trace, f"{word} {jobid.encode(job_of(first))}\n".encode())
-            method(self, first, *others)
+        def call(self, *arguments):
+            os.write(trace, f"{word} {jobid.encode(job_of(*arguments).id)}\n".encode())
+            return method(self, *arguments)
 
         return call
 
-    Launcher.hand_over = noting("sent", Launcher.hand_over, lambda command: command.start.job.id)
-    Transitions.succeed = noting("begun", Transitions.succeed, lambda job: job.id)
-    Router.reclaim = noting("sent", Router.reclaim, lambda part: part.job)
+    Transitions.allocate = noting("granted", Transitions.allocate, lambda job, *_: job)
+    Transitions.succeed = noting("begun", Transitions.succeed, lambda job, *_: job)
+    RunAhead._add = noting("sent", RunAhead._add, lambda _, job: job)
+    RunAhead._return = noting("back", RunAhead._return, lambda successor: successor.job)
 
 
 def _follow_clock(directory):

@@ -70,8 +70,10 @@ class Evidence:
     exits: dict[str, list]  # by machine
     left: list[str]
     logs: dict[str, str]
-    sent_ahead: list[str]
-    successors: list[str]  # those of them that began so
+    moves: list[list[str]]  # in the daemon's order: a word, and a job
+
+    def moved(self, word):
+        return {job for how, job in self.moves if how == word}
 
 
 def run(directory, setup, blows, seed, kinds=KINDS):
@@ -236,7 +238,7 @@ def _gather(machines, client, work, blows, nodes):
         {machine.name: machine.exits for machine in machines},
         [*left, *(str(path) for machine in machines for path in machine.litter())],
         {machine.name: machine.logs() for machine in machines},
-        *(machines[0].successors(word) for word in ("sent", "begun")),
+        machines[0].moves(),
     )
 
 

@@ -30,13 +30,13 @@ def test_every_promise_holds_through_random_blows(request, tmp_path, setup):
     assert faults(evidence) == []
     assert len(evidence.blows) == BLOWS
     assert len([job for job in evidence.jobs if job["exit_code"] == 0]) > len(evidence.machines)
-    assert evidence.sent_ahead
+    assert evidence.moved("sent")
 
 
 def finished(evidence):
     """The jobs whose tasks all ran to their end, at the first attempt."""
-    ran = (job for job in evidence.jobs if job["attempt"] == 1)
-    ran = (job for job in ran if job["id"] not in evidence.sent_ahead)
+    sent = evidence.moved("sent")
+    ran = (job for job in evidence.jobs if job["attempt"] == 1 and job["id"] not in sent)
     return [job for job in ran if (job["reason"] or {}).get("code") in (None, "exit", "signal")]
 
 
@@ -75,6 +75,11 @@ def jump_the_queue(evidence, first, last):
     evidence.grants.insert(0, (last["id"], 0))
 
 
+def pass_one_that_is_back(evidence, first, last):
+    evidence.acknowledged[last["id"]] = evidence.acknowledged[first["id"]]
+    evidence.moves += ["back", first["id"]], ["sent", last["id"]]
+
+
 def grant_twice(evidence, job, _):
     evidence.grants.append((job["id"], 0))
 
@@ -108,8 +113,9 @@ def lose_with_no_shepherd_killed(evidence, job, _):
 def lose_all_that_were_sent_ahead(evidence, *_):
     evidence.blows = [blow._replace(kind="kill-shepherds") for blow in evidence.blows]
     jobs = [job for job in finished(evidence) if len(job["placement"]) == 1]
-    evidence.sent_ahead = [job["id"] for job in jobs]
-    evidence.trace = [line for line in evidence.trace if line.job not in evidence.sent_ahead]
+    evidence.moves = [["sent", job["id"]] for job in jobs]
+    sent = evidence.moved("sent")
+    evidence.trace = [line for line in evidence.trace if line.job not in sent]
     for job in jobs:
         fail_as("lost", job)
         evidence.steps[job["id"]] = {0: 0}
@@ -188,6 +194,7 @@ FAULTS = {
     forget_a_key: "one Idempotency-Key gave",
     shuffle_the_list: "not listed in the order",
     jump_the_queue: "overtook",
+    pass_one_that_is_back: "waited in the queue for the same",
     grant_twice: "granted resources 2 times",
     begin_twice: "began 2 times",
     overlap_a_retry: "beside a later one",
