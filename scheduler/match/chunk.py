@@ -284,7 +284,10 @@ class Single:
             return in_line
         if (preferred := chunk.preferred(index, among)) >> first & 1:
             among = preferred
-        loss, request = partial(mix.worth().loss, self._demand), chunk.request(units)
+        if (worth := mix.worth()).lacks_empty_nodes:
+            width = index.grid.row
+            buckets &= ((1 << width) - 1) << index.bucket_of(first) // width * width
+        loss, request = partial(worth.loss, self._demand), chunk.request(units)
 
         def is_local(avail: FreeResources) -> bool:
             placement = self._place(request, avail)

@@ -8,8 +8,9 @@ one more job fits, ignores memory, and is told the mix.
 
 Jobs of several GPUs need nearly empty nodes, so their weight rises as those become scarce.
 
-Sparing single GPUs spreads jobs, so that exits empty fewer nodes. That costs more than it gains
-where cores are scarcer than GPUs, or jobs of several GPUs hold most. The mix then stands aside.
+Sparing single GPUs spreads jobs, so that exits empty fewer nodes. So once such jobs lack empty
+nodes, the mix chooses only among those with the fewest free GPUs. It stands aside altogether where
+cores are scarcer than GPUs, or jobs of several GPUs hold most.
 
 All of it follows from what is held, and is worked out in whole numbers, so a restart or a replay
 chooses the same. Sizes are in MB.
@@ -39,6 +40,7 @@ _FED = _WHOLE - _UNFED
 # cluster. So a node is not opened for a trifle, nor for the sake of a few GPU jobs.
 _GPUS_PER_WHOLE_NODE_JOB = 2048
 _MOST_PERCENT_TOGETHER = 60  # of the held GPUs. At half, the mix still packs better than the order.
+_SCARCE = 2**2  # Empty nodes then have half of the free GPUs at most; see `_scarcity`.
 _MOST_PERCENT_AHEAD = 2  # by which the held part of the cores may lead that of the GPUs
 _REMEMBERED = 4096  # of kinds, stocks and worths, at about 300 bytes each
 
@@ -80,8 +82,10 @@ _ByGpus = dict[tuple[int, int], list[tuple[int, int, int]]]  # each kind's cores
 class Worth:
     """What free resources are worth to kinds with fixed weights."""
 
-    def __init__(self, weights: _Weights, whole_node_weight: int) -> None:
-        self.weights, self.whole_node_weight = weights, whole_node_weight
+    def __init__(self, weights: _Weights, scarcity: int, all_gpus: int) -> None:
+        self.weights, self.scarcity = weights, scarcity
+        self.lacks_empty_nodes = scarcity >= _SCARCE and any(kind.gpus > 1 for kind, _ in weights)
+        self._whole_node_weight = all_gpus * scarcity
         kinds: _ByGpus = {}
         for (cores, memory, gpus, share), weight in weights:
             kinds.setdefault((gpus, share), []).append((cores, memory, weight))
@@ -94,7 +98,9 @@ class Worth:
         before, opening = _stock(avail)
         if (after := _without(before, demand)) is None:
             return inf
-        return (opening * self.whole_node_weight + self._of(before) - self._of(after)) // self._step
+        return (
+            opening * self._whole_node_weight + self._of(before) - self._of(after)
+        ) // self._step
 
 
 def _worth(by_gpus: _ByGpus, stock: _Stock) -> int:
@@ -135,7 +141,7 @@ class Mix:
         self._gpus = self._unheld = gpus
         self._together = 0  # GPUs in grants of several
         self._commonest: list[tuple[int, Kind]] | None = None  # as `_standing` gives them
-        self._worth = Worth((), 0)
+        self._worth = Worth((), 1, gpus)
         self._grounds: object = None  # all that `_worth` was made from
 
     def copy(self, index: Index) -> "Mix":
@@ -181,9 +187,9 @@ class Mix:
             empty.append((index.grid.counts[bucket], _leading(index.nodes[bucket].bit_count(), 3)))
         if (grounds := (self._commonest, _leading(self._unheld, 3), empty)) != self._grounds:
             self._grounds, weights = grounds, _weights(*grounds)
-            whole_node_weight = self._gpus * _scarcity(0, 1, *grounds[1:])
-            if (weights, whole_node_weight) != (self._worth.weights, self._worth.whole_node_weight):
-                self._worth = Worth(weights, whole_node_weight)
+            scarcity = _scarcity(0, 1, *grounds[1:])
+            if (weights, scarcity) != (self._worth.weights, self._worth.scarcity):
+                self._worth = Worth(weights, scarcity, self._gpus)
         return self._worth
 
 

@@ -72,6 +72,14 @@ def test_the_fullest_node_is_taken_while_cores_are_scarcer_or_most_gpus_go_toget
     assert scene.grant("slot>core[2]").rank == rank
 
 
+@pytest.mark.parametrize(("gpus", "empty", "rank"), [(2, 0, 0), (2, 20, 1), (1, 0, 1)])
+def test_emptier_nodes_are_left_to_empty_while_jobs_of_several_gpus_lack_any(gpus, empty, rank):
+    nodes = [machine(5, 1), machine(16, 2), *[machine(64, 8)] * empty]
+    scene = scene_with(nodes, *["slot>(core[4],gpu)"] * 4, f"slot>(core,gpu[{gpus}])")
+    hold(scene, Grant(0, 0b1), Grant(1, 0b1))
+    assert scene.grant("slot>core[2]").rank == rank
+
+
 def test_what_has_ended_is_forgotten():
     scene = Scene(cluster(machine(5, 1), machine(16, 1)))
     heavy = scene.start("slot>(core[4],gpu)")
