@@ -50,6 +50,7 @@ def build(
     nested: bool = False,
     no_wait: bool = False,
     ports: Iterable[str] = (),
+    on_end: str | None = None,
 ) -> dict[str, Any]:
     """Return a version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
 
@@ -113,6 +114,7 @@ def build(
         "preemptible-after": preemptible_after,
         "nested": nested or None,
         "no-wait": no_wait or None,
+        "on-end": on_end,
         "ports": several(ports) or None,
     }
     system = {"duration": 0 if duration == math.inf else duration or 0} | {

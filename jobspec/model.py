@@ -140,6 +140,7 @@ class _JobspecFields(NamedTuple):
     ports: tuple[str, ...] = ()  # their names
     scratch: bool = False  # whether it starts in its temporary directory
     keep: tuple[str, ...] = ()  # patterns for the files to keep, relative to where it starts
+    on_end: str | None = None  # a shell command, for when it or its array has ended
 
 
 class Jobspec(_JobspecFields):

@@ -55,6 +55,7 @@ _SHORT_ORIGINS = {
     "/attributes/system/gpu/model": "/gpu_model",
     "/attributes/system/gpu": "/gpu_model",
     "/attributes/system/no-wait": "/no_wait",
+    "/attributes/system/on-end": "/on_end",
     "/attributes/system/ports": "/ports",
     "/attributes/system/retry-delay": "/retry_delay",
     "/attributes/system/job/name": "/name",
@@ -166,6 +167,7 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
     environment = read_environment(system["environment"]) if "environment" in system else None
     waits = workflow.read_waiting(system, nested, notes)
     ports = read_ports(system["ports"], notes) if "ports" in system else ()
+    on_end = workflow.read_on_end(system["on-end"], notes) if "on-end" in system else None
     spec = Jobspec(
         dumps(document) if any(map(compact.__contains__, _SECRETS)) else compact,
         request,
@@ -189,6 +191,7 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
         ports,
         scratch,
         keep,
+        on_end,
     )
     if strict_v1:
         _check_strict_v1(document)

@@ -90,6 +90,13 @@ def read_grace(written: Any, notes: Notes) -> float | None:
     return None
 
 
+def read_on_end(command: object, notes: Notes) -> str | None:
+    if isinstance(command, str) and command.strip():
+        return command
+    notes.cannot_honour(f"{_SYSTEM}/on-end", "expected a shell command, as text")
+    return None
+
+
 def read_nesting(
     asked: object, tasks: tuple[Task, ...], notes: Notes
 ) -> tuple[Nested | None, tuple[Task, ...]]:

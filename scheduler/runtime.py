@@ -108,7 +108,7 @@ class Runtime:
         router = Router(node, registry, core.active, options.max_output, clock)
         core.run_ahead.own_ranks = router.local.ready_ranks
         job_tokens = JobTokens(store, core.active, core.table.successions.successors)
-        launcher = Launcher(router, core.table, store.jobspecs, job_tokens, f"unix:{home.socket}")
+        launcher = Launcher(router, core.table, store, job_tokens, f"unix:{home.socket}")
         daemon = self.daemon = Daemon(core, store, launcher, router, options.max_jobs)
         updater = ClusterUpdater(daemon, core, clock)
         hub = self.hub = Hub(registry, router, updater, store, options)

@@ -70,6 +70,13 @@ def picked(
     return list(reversed(jobs))
 
 
+def sparing_on_end(args: argparse.Namespace, jobs: list[JobView]) -> list[JobView]:
+    """Leave out the on-end jobs that wait for others to end, unless a name or a user is given."""
+    if args.name is not None or args.user is not None:
+        return jobs
+    return [job for job in jobs if not (job["on_end_of"] and job["state"] == "DEPEND")]
+
+
 def refuse_empty(client: RestClient, args: argparse.Namespace, needed: str | None = None) -> None:
     """Raise an error for an empty selection, unless there just is nothing to do.
 

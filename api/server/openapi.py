@@ -100,6 +100,7 @@ _JOB: JobView = {
     "nested": False,
     "queue": None,
     "group": None,
+    "on_end_of": None,
     "attempt": 1,
     "stdout_path": None,
     "stderr_path": None,

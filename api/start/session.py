@@ -143,6 +143,12 @@ class Session:
             await asyncio.wait([self.interrupted], timeout=0.1)
         return False
 
+    async def _wait_for_on_end(self, command: Command) -> None:
+        if (canceled := await self._instance.leave_only_on_end()) is not None:
+            if canceled:
+                _say_canceled(canceled)
+            await self._wait_for_jobs(command)
+
     async def run(self, environ: Mapping[str, str]) -> int:
         """Run the command and wait for its jobs, as requested. Returns the exit code."""
         command = self._command = Command(self._request.command, environ, self._request.open_files)
@@ -161,6 +167,8 @@ class Session:
                 await _stop_background(command)
             worst = self._report_failures()
             code = code or (worst if is_done else 128 + self.interrupted.result())
+        elif not (self.interrupted.done() or self._request.keeps_state):
+            await self._wait_for_on_end(command)
         command.send(signal.SIGKILL)  # to what it has left in the background, which jobs may need
         self._reaper.note("group", None)
         return code
@@ -189,7 +197,7 @@ class Session:
             jobs = counted(instance.active, "unfinished job")
             _say(f"the next start with --state {self._request.settings.state} takes over {jobs}")
         elif unfinished and not self._request.keeps_state and not self.interrupted.done():
-            _say(f"canceled {counted(unfinished, 'unfinished job')}; --wait lets jobs finish")
+            _say_canceled(unfinished)
 
     def _report_failures(self) -> int:
         """Name the failed jobs, whose history may be about to go. Returns the worst exit code."""
@@ -225,6 +233,10 @@ async def _until_gone(command: Command, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while command.names() and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
+
+
+def _say_canceled(jobs: int) -> None:
+    _say(f"canceled {counted(jobs, 'unfinished job')}; --wait lets jobs finish")
 
 
 def _say(message: str) -> None:

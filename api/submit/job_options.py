@@ -107,6 +107,11 @@ _SCHEDULING = group(
         "yield to more urgent jobs after running this long, and wait again; 0, or with a unit "
         "(default: never)",
     ),
+    Option(
+        "--on-end COMMAND",
+        "a shell command, run as a small job when it, or all of its copies, has ended in any way; "
+        "it gets SKERRY_ENDED_JOB and SKERRY_ENDED_RESULT (default: none)",
+    ),
     Option("--signal SIGNAL@TIME", "send it so long before the limit (halves default to USR1@60s)"),
     Option("--grace TIME", "from SIGTERM to SIGKILL: seconds, or such as 2m (default: 5s)"),
 )
@@ -299,6 +304,7 @@ def _scheduling_attributes(args: argparse.Namespace) -> Document:
         "retry-delay": _finite,
         "preemptible-after": _time_with_unit,
         "grace": _finite,
+        "on-end": str,
     }
     system = {
         name: parsed_later(args, f"--{name}", parse, text)

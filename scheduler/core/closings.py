@@ -35,15 +35,34 @@ class Closings:
 
     def end_script(self, instance: NestedInstance, at: float, status: int) -> None:
         """Wait for the jobs that a script has left, or cancel them."""
-        if instance.owner.state is not JobState.RUN:
+        if instance.owner.state is not JobState.RUN or instance.awaited_on_end:
             return
         if status == 0 and instance.owner.attributes.waits and not instance.is_closed:
             instance.awaits_jobs = True  # This is told again after a restart, so it is not stored.
             self.end_wait_if_idle(instance, at)
-        else:
+        elif instance.is_closed or not self._await_on_end(instance, at):
             self._dismiss(instance, at)
 
+    def _await_on_end(self, instance: NestedInstance, at: float) -> bool:
+        """Cancel all that a script has left but its on-end jobs, if it has any. Return whether."""
+        jobs = instance.jobs.values()
+        instance.awaited_on_end = [job.id for job in jobs if job.attributes.on_end_of]
+        if not instance.awaited_on_end:
+            return False
+        others = [job for job in jobs if not job.attributes.on_end_of]
+        self._note_canceled(instance, others)
+        # Those that wait go first, or they would start on what the running ones give up.
+        others.sort(key=lambda job: (job.allocation is not None, -job.id))
+        end = self._ending_in(instance, at)
+        self._agenda.add(end(job) for job in others if job.id in instance.jobs)
+        return True
+
     def end_wait_if_idle(self, instance: NestedInstance, at: float) -> None:
+        if awaited := instance.awaited_on_end:
+            while awaited and awaited[-1] not in instance.jobs:
+                awaited.pop()
+            if not (awaited or instance.is_closed):
+                self._dismiss(instance, at)
         if instance.awaits_jobs and not instance.jobs and not instance.is_closed:
             self.judge(instance, at)
             if instance.owner.state is JobState.RUN:
@@ -75,16 +94,16 @@ class Closings:
 
     def _dismiss(self, instance: NestedInstance, at: float) -> None:
         """Cancel what a script has left, and let its part end."""
-        words = ""
-        if unfinished := [
-            job for job in instance.jobs.values() if job.state is not JobState.CLEANUP
-        ]:
-            words = leftovers.describe_canceled(unfinished)
-            instance.owner.add_notes(words)
-        self._outbox.record(instance.owner)
+        self._note_canceled(instance, instance.jobs.values())
         self.close(instance, at)
         for part in open_parts(instance.owner):
-            self._outbox.add(Dismiss(part, words))
+            self._outbox.add(Dismiss(part, instance.last_words))
+
+    def _note_canceled(self, instance: NestedInstance, jobs: Iterable[Job]) -> None:
+        if unfinished := [job for job in jobs if job.state is not JobState.CLEANUP]:
+            instance.last_words = leftovers.describe_canceled(unfinished)
+            instance.owner.add_notes(instance.last_words)
+        self._outbox.record(instance.owner)
 
     def close(self, instance: NestedInstance, at: float) -> None:
         if instance.is_closed:
@@ -93,6 +112,9 @@ class Closings:
         self.end_jobs_of(instance, at)
 
     def end_jobs_of(self, instance: NestedInstance, at: float) -> None:
+        self.end_all(instance.owner.id, list(instance.jobs), self._ending_in(instance, at))
+
+    def _ending_in(self, instance: NestedInstance, at: float) -> Callable[[Job], None]:
         name, cause = jobid.encode(instance.owner.id), instance.owner.reason
         is_timeout = cause is not None and cause["code"] == "timeout"
         note = f"its instance, {name}, {'ran out of time' if is_timeout else 'ended'}"
@@ -101,7 +123,7 @@ class Closings:
             code: ReasonCode = "timeout" if is_timeout and job.allocation is not None else "cancel"
             self._abort(job, at, Reason(code=code, message=note, instance=name))
 
-        self.end_all(instance.owner.id, list(instance.jobs), end)
+        return end
 
     def end_all(self, owner: int, waiting: Iterable[int], end: Callable[[Job], None]) -> None:
         """Have `end` called, at least once, for the running jobs of an instance and then for those.
@@ -134,7 +156,7 @@ class Closings:
 
     def note_failure(self, job: Job) -> None:
         instance = self._table.instance_of(job)
-        if instance.failures is None or instance.is_closed:
+        if instance.failures is None or instance.is_closed or instance.awaited_on_end:
             return
         if failure := leftovers.failure_of(job):
             instance.failures[job.id] = failure

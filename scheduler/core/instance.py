@@ -30,6 +30,7 @@ class Instance:
         self.scheduler = scheduler
         self.explainer = Explainer(scheduler.view)
         self.is_closed = False  # Once it is, nothing more starts.
+        self.awaited_on_end: list[int] = []  # Its script has ended, and only these may finish.
         self.intakes: list[Intake] = []
         # By job, in the order of their ends. None where no script answers for the jobs.
         self.failures: dict[int, Failure] | None = None
@@ -60,6 +61,7 @@ class NestedInstance(Instance):
         self.owner, self.outer = owner, outer
         self.jobs: dict[int, Job] = {}  # the active ones
         self.awaits_jobs = False  # Its script has exited with 0, and the rest is up to them.
+        self.last_words = ""  # for its script's output
         self.is_retimed = False  # Its end has moved since it opened.
         self._top = top.resources
         self._set_grants(granted)

@@ -553,7 +553,9 @@ class Transitions:
 
     def _is_shut_in(self, job: Job) -> bool:
         """Return whether the job is in a nested instance that is ending."""
-        return bool(job.attributes.parent) and self._table.instance_of(job).is_closed
+        instance = self._table.instance_of(job)
+        is_unwanted = bool(instance.awaited_on_end) and not job.attributes.on_end_of
+        return bool(job.attributes.parent) and (instance.is_closed or is_unwanted)
 
 
 def _emptying(jobs: list[Job]) -> Iterator[Job]:

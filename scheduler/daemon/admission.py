@@ -9,10 +9,11 @@ from skerry.jobspec.model import Jobspec
 from skerry.jobspec.parser import NO_TIME_LIMIT
 from skerry.scheduler.core.instance import Instance
 from skerry.scheduler.core.job_table import JobTable
-from skerry.scheduler.daemon import references
+from skerry.scheduler.daemon import on_end, references
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.match.search import in_steps
-from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, SharedFile, plain_job
+from skerry.scheduler.model.job import PLAIN_ATTRIBUTES, SharedFile, Together, plain_job
+from skerry.scheduler.model.reason import Reason
 from skerry.scheduler.model.submission import (
     InstanceGoneError,
     JobFaultError,
@@ -42,7 +43,7 @@ async def validate(
     has_rules = bool(rules.queues or rules.user_caps)
     has_defaults = bool(rules.queues) or rules.grace is not None
     jobspecs, checked = submission.jobspecs, set[Hashable]()
-    collisions, has_dependencies = None, False
+    collisions, has_dependencies, has_on_end = None, False, False
     for index, jobspec, copies in runs(jobspecs):
         if index and time_slice.is_over:
             await _pause(time_slice, index)
@@ -53,6 +54,7 @@ async def validate(
             collisions = collisions or Collisions()
             collisions.add(index, jobspec, copies)
         has_dependencies |= bool(jobspec.dependencies)
+        has_on_end |= bool(jobspec.on_end)
         # Equal requests are mostly one object, which `jobspecs` keeps. Hashing them is slow.
         asked: Hashable = id(jobspec.request)
         if is_ruled := has_rules or bool(jobspec.grace):
@@ -64,13 +66,11 @@ async def validate(
     if collisions:
         submission = submission._replace(shared_files=await _shared_files(collisions, time_slice))
     if submission.together:
-        _check_group(jobspecs)
-        request = joint_request([jobspec.request for jobspec in jobspecs], submission.together)
-        whole = jobspecs[0]._replace(request=request)
-        for _ in in_steps(partial(_check, submission, instance, whole, None, is_ruled=True)):
-            await _pause(time_slice, len(jobspecs))
+        await _check_whole(submission, submission.together, instance, time_slice)
     if has_dependencies:
         submission = await _resolved(submission, instance, exists, time_slice)
+    if has_on_end:
+        submission = await _with_on_end(submission, table, time_slice)
     return submission, time_slice.has_paused
 
 
@@ -86,6 +86,7 @@ async def prepare_trial(submission: Submission, table: JobTable, exists: _Exists
             await _pause(time_slice, index)  # The trial then finds the answer remembered.
     if submission.together:
         _check_group(jobspecs)
+    next(on_end.awaited(submission), None)  # It refuses an array whose commands differ.
     return await _resolved(submission._replace(jobspecs=jobspecs), instance, exists, time_slice)
 
 
@@ -103,6 +104,37 @@ def open_instance(table: JobTable, owner: int) -> Instance:
     if (instance := table.require_instance(owner)).is_closed and owner:
         raise InstanceGoneError(f"the instance of {jobid.encode(owner)} is ending")
     return instance
+
+
+async def _check_whole(
+    submission: Submission, together: Together, instance: Instance, time_slice: TimeSlice
+) -> None:
+    _check_group(jobspecs := submission.jobspecs)
+    request = joint_request([jobspec.request for jobspec in jobspecs], together)
+    whole = jobspecs[0]._replace(request=request)
+    for _ in in_steps(partial(_check, submission, instance, whole, None, is_ruled=True)):
+        await _pause(time_slice, len(jobspecs))
+
+
+async def _with_on_end(
+    submission: Submission, table: JobTable, time_slice: TimeSlice
+) -> Submission:
+    jobspecs, parent, awaited = submission.jobspecs, submission.parent, list[range]()
+    added, checked = list[Jobspec](), set[str | None]()
+    for positions in on_end.awaited(submission):
+        index = positions.start
+        if time_slice.is_over:
+            await _pause(time_slice, index)
+        jobspec = with_defaults(on_end.jobspec_for(jobspecs[index], table, parent), table, parent)
+        if jobspec.queue not in checked:
+            checked.add(jobspec.queue)
+            if reason := _why_refused(submission, open_instance(table, parent), jobspec):
+                message = f"its on-end job can never run here: {reason['message']}"
+                raise UnsatisfiableError(message, reason, index)
+        added.append(jobspec)
+        awaited.append(positions)
+    jobspecs += added
+    return submission._replace(on_end=awaited)
 
 
 async def _shared_files(
@@ -127,16 +159,20 @@ def _check(
     """Raise UnsatisfiableError if such a job can never run. With no index, it is a whole group."""
     if not is_ruled and not instance.explainer.why_never(jobspec.request):
         return
+    if reason := _why_refused(submission, instance, jobspec):
+        are_alike = submission.jobspecs[0] is submission.jobspecs[-1]
+        which = "the job" if are_alike else f"the job at /jobspecs/{index}"
+        message = f"{'the group' if index is None else which} can never run here"
+        raise UnsatisfiableError(f"{message}: {reason['message']}", reason, index)
+
+
+def _why_refused(submission: Submission, instance: Instance, jobspec: Jobspec) -> Reason | None:
     queue, grace = jobspec.queue, jobspec.grace
     attributes = PLAIN_ATTRIBUTES._replace(
         user=submission.user.name, parent=submission.parent, queue=queue, grace=grace
     )
     newest = plain_job(2**64, jobspec.request, jobspec.duration, 0.0, attributes=attributes)
-    if reason := instance.explainer.why_refused(newest):
-        are_alike = submission.jobspecs[0] is submission.jobspecs[-1]
-        which = "the job" if are_alike else f"the job at /jobspecs/{index}"
-        message = f"{'the group' if index is None else which} can never run here"
-        raise UnsatisfiableError(f"{message}: {reason['message']}", reason, index)
+    return instance.explainer.why_refused(newest)
 
 
 def _check_group(jobspecs: Sequence[Jobspec]) -> None:

@@ -11,12 +11,13 @@ from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, S
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import chain, count, islice, repeat
+from itertools import chain, islice, repeat
 from operator import attrgetter
 from typing import TypeVar
 
 from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
+from skerry.scheduler.daemon import on_end
 from skerry.scheduler.host.collector import spare_the_young
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
@@ -133,7 +134,7 @@ class SubmissionBatch:
                     job.t_submit = job.t_logged = now
             else:
                 entry.jobs += make_jobs(entry.submission, self._next_id(now), now)
-                if entry.submission.dependencies:
+                if entry.submission.dependencies or entry.submission.on_end:
                     entry.awaited = entry.note_dependencies(0, len(entry.jobs))
             self._last_id = entry.jobs[-1].id
             admitted += entry.jobs
@@ -154,7 +155,8 @@ class SubmissionBatch:
 
     def write(self) -> None:
         self._write_jobspecs([(e, 0, len(e.jobs)) for e in self._batch if not e.is_staged])
-        self._writer.add_jobs([(entry.submission, entry.jobs) for entry in self._batch])
+        stored = (on_end.as_stored(entry.submission, entry.jobs) for entry in self._batch)
+        self._writer.add_jobs(list(chain.from_iterable(stored)))
         if any(entry.is_staged for entry in self._batch):
             self._writer.set_staged_ids(range(0))
 
@@ -178,17 +180,21 @@ class SubmissionBatch:
     def _answer(self, entry: _Entry, error: Exception | None) -> None:
         if idempotency := entry.submission.idempotency:
             del self._by_key[entry.submission.user.name, idempotency.key]
-        resolve(entry.answers, error or list(range(entry.jobs[0].id, entry.jobs[-1].id + 1)))
+        last = -1 - len(entry.submission.on_end)
+        resolve(entry.answers, error or list(range(entry.jobs[0].id, entry.jobs[last].id + 1)))
 
     def _write_jobspecs(self, stretches: Sequence[tuple[_Entry, int, int]]) -> None:
         """Write what the jobs of each jobspec share, from one position of an entry to another."""
         jobspecs, templates = list[tuple[int, Jobspec]](), list[tuple[Job, int, int]]()
         for entry, start, stop in stretches:
-            jobs, first = entry.jobs, entry.jobs[0].id
+            jobs, first, awaited = entry.jobs, entry.jobs[0].id, entry.submission.on_end
+            own = len(entry.submission.jobspecs) - len(awaited)
             for position, jobspec, copies in runs(entry.submission.jobspecs[start:stop]):
                 job = jobs[start + position]
                 jobspecs.append((job.id, jobspec))
-                templates.append((job, copies, first))
+                if ended := job.attributes.on_end_of:
+                    self._writer.add_on_end(job.id, ended, len(awaited[start + position - own]))
+                templates.append((job, copies, first + own if ended else first))
             if entry.dependencies:
                 self._writer.add_dependencies(entry.dependencies)
         self._jobspecs.add(jobspecs, are_next=not any(start for _, start, _ in stretches))
@@ -237,7 +243,8 @@ class SubmissionBatch:
                 spare_the_young()
                 if time_slice.is_over:
                     await time_slice.pause()
-            awaited = entry.note_dependencies(start, stop) if submission.dependencies else set()
+            depends = submission.dependencies or submission.on_end
+            awaited = entry.note_dependencies(start, stop) if depends else set()
             await time_slice.pause()
             self._commit(partial(write, start, stop))
             await time_slice.pause()
@@ -308,7 +315,8 @@ def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
     """
     urgency, uid, shared_files = submission.urgency, submission.user.uid, submission.shared_files
     copies, previous, last_terms = submission.copies or repeat(None), None, None
-    for id, jobspec, copy in zip(count(first), submission.jobspecs, copies):
+    ids = range(first, first + len(submission.jobspecs) - len(submission.on_end))
+    for id, jobspec, copy in zip(ids, submission.jobspecs, copies, strict=False):
         if jobspec is not previous:
             previous, stored, request = jobspec, id, jobspec.request
             limit, name, shell = jobspec.duration + 0.0, jobspec.name, jobspec.shell
@@ -326,6 +334,8 @@ def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
             shell.exit_on_error, now, attributes, awaited,
         )
         # fmt: on
+    if submission.on_end:
+        yield from on_end.make_jobs(submission, first, now)
 
 
 def _attributes(jobspec: Jobspec, submission: Submission, index: int, first: int) -> JobAttributes:
@@ -344,6 +354,7 @@ def _attributes(jobspec: Jobspec, submission: Submission, index: int, first: int
         grace=jobspec.grace,
         shared_files=submission.shared_files.get(index, ()),
         waits=jobspec.waits,
+        on_end_of=0,
     )
 
 

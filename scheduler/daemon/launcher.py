@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Sequence
 from functools import partial
 from math import inf
 
+from skerry.jobspec import jobid
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon import recovery
@@ -18,7 +19,8 @@ from skerry.scheduler.model.commands import HandOver, RecordAttempt, Start
 from skerry.scheduler.model.job import Job, JobSnapshot, JobState
 from skerry.scheduler.model.parts import GpuUsage, HeldGpus, Host, Launch, Notice, TimeLimit
 from skerry.scheduler.node.launch.output import STREAMS
-from skerry.scheduler.store.jobspecs import JobspecCache
+from skerry.scheduler.store.on_end import worst_result
+from skerry.scheduler.store.store import Store
 
 _LEAST_SECONDS = 0.001  # A limit of 0 would be none.
 _SAME_MOMENT = 1.0  # seconds within which two warnings by one signal are one
@@ -28,13 +30,14 @@ class Launcher:
     """Makes a launch of each start, and events of the reports. `url` is the daemon's, for tasks."""
 
     def __init__(
-        self, router: Router, table: JobTable, jobspecs: JobspecCache, tokens: JobTokens, url: str
+        self, router: Router, table: JobTable, store: Store, tokens: JobTokens, url: str
     ) -> None:
-        self._router, self._table, self._jobspecs = router, table, jobspecs
+        self._router, self._table, self._store = router, table, store
+        self._jobspecs = store.jobspecs
         self._tokens, self._url, self._now = tokens, url, router.clock.wall
         self._barriers = Barriers(router.pass_barrier, self._now)
         self._shared_files = SharedFiles(router)
-        self.reason_lines = ReasonLines(router, jobspecs, self._shared_files)
+        self.reason_lines = ReasonLines(router, store.jobspecs, self._shared_files)
         self._redirected: dict[int, Launch] = {}  # the attempts that write to files
         self._emptying: set[asyncio.Task[None]] = set()  # of files that several jobs share
 
@@ -196,7 +199,14 @@ class Launcher:
             warnings=self._warnings_for(start, jobspec, self._now()) if may_warn else (),
             appends=appends,
             owners=start.owners,
+            variables=self._what_has_ended(job) if job.attributes.on_end_of else None,
         )
+
+    def _what_has_ended(self, job: JobSnapshot) -> dict[str, str]:
+        return {
+            "SKERRY_ENDED_JOB": jobid.encode(job.attributes.on_end_of),
+            "SKERRY_ENDED_RESULT": str(worst_result(self._store.database, job.id)),
+        }
 
     def _warnings_for(self, start: Start, jobspec: Jobspec, began: float) -> list[Notice]:
         """Return the warning signals of the job and its instances, for its nodes to send."""

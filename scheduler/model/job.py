@@ -102,6 +102,7 @@ class JobAttributes(NamedTuple):
     grace: float | None
     waits: bool  # for the jobs of its instance, once its script has exited with 0
     shared_files: tuple[SharedFile, ...]
+    on_end_of: int  # of an on-end job: the job that it waits for, or the first of that array
 
     def renamed(self, name: str) -> "JobAttributes":
         """Return what `_replace` would, in a third of its time."""
@@ -124,10 +125,14 @@ PLAIN_ATTRIBUTES = JobAttributes(
     grace=None,
     waits=False,
     shared_files=(),
+    on_end_of=0,
 )
 
 
+# Of an on-end job, and of no other: all jobs have ended, from the one named up to itself.
+AFTER_ARRAY = "afterarray"
 _FLUX_SCHEMES = {
+    AFTER_ARRAY: "after-array",
     "afterok": "after-success",
     "afternotok": "after-failure",
     "afterany": "after-finish",

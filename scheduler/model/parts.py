@@ -93,6 +93,7 @@ class Launch(Struct, frozen=True):
     warnings: Sequence[Notice] = ()
     appends: Sequence[str] = ()  # the streams whose files it must not empty
     owners: tuple[Owner, ...] = ()  # of the instances that it is in or owns, outermost first
+    variables: Mapping[str, str] | None = None  # that an on-end job is told
 
     @property
     def keys(self) -> list[PartKey]:
@@ -120,6 +121,7 @@ class NodeLaunch(Struct, frozen=True):
     is_spooled: bool = False  # whether its kept output is sent on, to join that of other nodes
     is_leased: bool = False  # whether it is frozen while its node is out of touch with the daemon
     max_output: int | None = None  # the daemon's limit, in place of the node's own
+    variables: Mapping[str, str] | None = None
 
 
 class Halt(NamedTuple):

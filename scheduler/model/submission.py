@@ -43,6 +43,8 @@ class Submission(NamedTuple):
     # A value of -1 - n means the submission's own job at position n.
     dependencies: Mapping[int, Sequence[Dependency]] = MappingProxyType({})
     shared_files: Mapping[int, tuple[SharedFile, ...]] = MappingProxyType({})
+    # Admission also adds its on-end jobs to `jobspecs`. For each, the positions that it waits for.
+    on_end: Sequence[range] = ()
 
 
 def runs(jobspecs: Sequence[Jobspec]) -> Iterator[tuple[int, Jobspec, int]]:

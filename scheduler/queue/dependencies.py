@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from skerry.jobspec import jobid
 from skerry.jobspec.workflow import JOB_SCHEMES
-from skerry.scheduler.model.job import Dependency, Job, Outcome, Result
+from skerry.scheduler.model.job import AFTER_ARRAY, Dependency, Job, Outcome, Result
 from skerry.scheduler.model.reason import Reason, ReasonCode
 from skerry.scheduler.queue.namesakes import Namesakes
 
@@ -41,6 +41,8 @@ class Dependencies:
         self.unmet: dict[int, dict[Dependency, None]] = {}
         self._waiting: dict[Dependency, dict[int, dict[int, Job]]] = {}  # by instance, and by id
         self._alarms: list[float] = []  # a heap of the times that are or were among those
+        # Those that wait for a whole array, each by the last of its jobs that is still active.
+        self._after_array: dict[int, Job] = {}
         self.namesakes = Namesakes(active)
 
     @property
@@ -59,6 +61,8 @@ class Dependencies:
         """Return the verdict if it is decided already, or else have the job wait for that."""
         if dependency.scheme == "singleton":
             return Verdict([job], dependency) if self.namesakes.watch(job) == job.id else None
+        if dependency.scheme == AFTER_ARRAY:
+            return self._watch_array(job, job.id)
         if dependency.scheme == "begin-time":
             if dependency not in self._waiting:
                 heapq.heappush(self._alarms, dependency.value)
@@ -91,13 +95,16 @@ class Dependencies:
             if (dependency := Dependency(scheme, job.id)) in self._waiting:
                 outcome, waiting = outcome_of(job), self._pop_waiting(dependency)
                 verdicts += [_judged(jobs, dependency, outcome) for jobs in waiting]
+        last = self._after_array.pop(job.id, None) if self._after_array else None
+        if last and (verdict := self._watch_array(last, job.id)):
+            verdicts.append(verdict)
         if (oldest := self.namesakes.remove(job)) is not None:
             verdicts.append(Verdict([self._active[oldest]], SINGLETON))
         return verdicts
 
     def some_awaiting(self, job: Job, most: int) -> list[Job] | None:
         """Return the jobs of its instance that wait for it; None if there may be over `most`."""
-        found: list[Job] = []
+        found = [self._after_array[job.id]] if job.id in self._after_array else []
         for scheme in _SCHEMES:
             if waiting := self._waiting.get(Dependency(scheme, job.id)):
                 found += islice(waiting.get(job.attributes.parent, {}).values(), most + 1)
@@ -120,7 +127,7 @@ class Dependencies:
     def is_verdict_due(self, job: Job) -> bool:
         """Return whether the first of a job's open dependencies has been decided already."""
         first = next(iter(self.unmet[job.id]))
-        return first != SINGLETON and first not in self._waiting
+        return first.scheme not in ("singleton", AFTER_ARRAY) and first not in self._waiting
 
     def close(self, job: Job, dependency: Dependency) -> bool:
         """Remove the dependency, and return whether it was the job's last."""
@@ -132,6 +139,14 @@ class Dependencies:
 
     def drop(self, job: Job) -> None:
         self.unmet.pop(job.id, None)
+
+    def _watch_array(self, job: Job, below: int) -> Verdict | None:
+        """Have a job wait for its array's last active job below that id, or return the verdict."""
+        first = job.attributes.on_end_of
+        if last := next(filter(self._active.__contains__, range(below - 1, first - 1, -1)), None):
+            self._after_array[last] = job
+            return None
+        return Verdict([job], Dependency(AFTER_ARRAY, first))
 
     def _pop_waiting(self, dependency: Dependency) -> list[list[Job]]:
         return [list(jobs.values()) for jobs in self._waiting.pop(dependency, {}).values()]

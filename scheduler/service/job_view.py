@@ -77,7 +77,8 @@ class JobViewer:
         if job.state in (JobState.SCHED, JobState.DEPEND):
             return self._why_waiting(job)
         owned = self._table.nested.get(job.id)
-        if owned and owned.awaits_jobs and not owned.is_closed and owned.jobs:
+        is_waiting = owned and (owned.awaits_jobs or owned.awaited_on_end)
+        if owned and is_waiting and not owned.is_closed and owned.jobs:
             return why_still_running(owned, self._table, self._now())
         if (ending := job.ending) and ending.get("restored"):
             why = f"{ending['message']}; {confirmations.describe(self._store.reader)}"

@@ -8,7 +8,7 @@ from skerry.scheduler.core.core import Core
 from skerry.scheduler.daemon.daemon import Daemon
 from skerry.scheduler.host.clock import Clock
 from skerry.scheduler.model.cluster import Cluster
-from skerry.scheduler.model.events import InstanceEnding
+from skerry.scheduler.model.events import ForEach, InstanceEnding, JobCanceled
 from skerry.scheduler.model.job import USUAL_GRACE
 
 _POLL_SECONDS = 0.01
@@ -64,6 +64,18 @@ class LifetimeService:
     def interrupt(self, why: str) -> None:
         """Have its jobs stopped before anything more is heard of them."""
         self._daemon.post(InstanceEnding(self._now(), why))
+
+    async def leave_only_on_end(self) -> int | None:
+        """Cancel all jobs but the on-end jobs, and return how many; or None if none is such."""
+        jobs = [job for job in self._table.active.values() if not job.attributes.parent]
+        others = [job for job in jobs if not job.attributes.on_end_of]
+        if len(others) == len(jobs):
+            return None
+        # Those that wait go first, or they would start on what the running ones give up.
+        others.sort(key=lambda job: (job.allocation is not None, -job.id))
+        cancel = JobCanceled(0, self._now(), jobs[0].uid, jobs[0].attributes.user, within=0)
+        await self._daemon.apply(ForEach([job.id for job in others], cancel))
+        return len(others)
 
     async def end(self, why: str) -> None:
         """Stop its jobs, and return once they are gone."""

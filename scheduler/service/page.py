@@ -23,7 +23,7 @@ from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.match.reservation_table import Reservation
 from skerry.scheduler.match.resources import ReadOnlyResources
 from skerry.scheduler.model.cluster import Cluster, Node
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import AFTER_ARRAY, Job
 from skerry.scheduler.model.views import page as views
 from skerry.scheduler.model.views.page import Bar, Kind
 from skerry.scheduler.queue.size import Size, size_of
@@ -138,7 +138,7 @@ class PageService:
         return {
             "dependencies": [
                 {"scheme": scheme, "job": jobid.encode(int(value))}
-                if scheme in JOB_SCHEMES
+                if scheme in (*JOB_SCHEMES, AFTER_ARRAY)
                 else {"scheme": scheme, "time": value or None}
                 for scheme, value in awaited[:_MOST_NAMED]
             ],

@@ -86,6 +86,7 @@ _DEFAULTS: dict[str, object] = {
     "grace": None,
     "waits": False,
     "shared_files": [],
+    "on_end_of": 0,
 }
 
 # Each column costs a tenth of a row's time, so those that few jobs have come as one.
@@ -182,6 +183,7 @@ def encode_attributes(attributes: JobAttributes) -> bytes | None:
         "grace": attributes.grace,
         "waits": attributes.waits,
         "shared_files": [(file.stream, file.number, file.jobs) for file in attributes.shared_files],
+        "on_end_of": attributes.on_end_of,
     }
     unusual = {key: value for key, value in fields.items() if value != _DEFAULTS[key]}
     return msgspec.json.encode(unusual) if unusual else None
@@ -212,6 +214,7 @@ def decode_attributes(
         grace=fields["grace"],
         waits=fields["waits"],
         shared_files=tuple(files),
+        on_end_of=fields["on_end_of"],
     )
 
 
@@ -374,6 +377,7 @@ def job_record(id: int, row: Sequence[Any], placement: list[PlacementView]) -> J
         "nested": attributes.nested,
         "queue": attributes.queue,
         "group": jobid.encode(attributes.submission_id) if attributes.together else None,
+        "on_end_of": jobid.encode(attributes.on_end_of) if attributes.on_end_of else None,
         "attempt": attempt,
     }
     return JobRecord(

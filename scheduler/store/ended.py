@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import orjson
 
-from skerry.scheduler.store import appends
+from skerry.scheduler.store import appends, on_end
 from skerry.scheduler.store.database import Database
 from skerry.scheduler.store.grants import era_of
 from skerry.scheduler.store.reader import Reader
@@ -127,7 +127,8 @@ def _delete_jobs(database: Database, jobs: Sequence[EndedJob], ids: str) -> None
         return database.execute(sql, (as_json(keys),)).fetchall()
 
     database.execute(_DELETE_OWN_GRANTS, (ids, ids))
-    delete(ids, jobs="id", attempts="job", idempotency="first_job")
+    on_end.remember_results(database, ids)
+    delete(ids, jobs="id", attempts="job", idempotency="first_job", on_end="job")
 
     gone = unused("templates", {job.jobspec_id for job in jobs})
     keys = as_json([row["id"] for row in gone])

@@ -105,7 +105,8 @@ class Writer:
 
     def delete_staged(self, ids: range, most: int) -> None:
         """Delete the last so many of those jobspecs, if their jobs are not to be."""
-        for table, key in ("templates", "id"), ("jobspecs", "id"), ("dependencies", "jobspec"):
+        keys = {"templates": "id", "jobspecs": "id", "dependencies": "jobspec", "on_end": "job"}
+        for table, key in keys.items():
             sql = f"DELETE FROM {table} WHERE {key} >= ? AND {key} < ?"
             self._db.execute(sql, (ids[-most:].start, ids.stop))
         self.set_staged_ids(ids[:-most])
@@ -156,6 +157,10 @@ class Writer:
     def add_dependencies(self, by_jobspec: Mapping[int, Sequence[Dependency]]) -> None:
         rows = ((id, msgspec.json.encode(listed)) for id, listed in by_jobspec.items())
         self._insert("dependencies", "(?, ?, 0)", rows)
+
+    def add_on_end(self, job: int, first: int, count: int) -> None:
+        """Note that an on-end job waits for so many jobs, from that one on."""
+        self._db.execute("INSERT INTO on_end VALUES (?, ?, ?, 0)", (job, first, first + count - 1))
 
     def update_jobs(
         self,

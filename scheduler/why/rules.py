@@ -18,6 +18,7 @@ _AWAITED = {
     "afterok": " to complete",
     "afternotok": " to end badly",
     "afterany": " to end",
+    "afterarray": " and the rest of its array to end",
     "afterstart": " to start",
     "afterexcept": " to end by an exception",
     "singleton": ", of the same name, to end",

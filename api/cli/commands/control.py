@@ -87,7 +87,7 @@ def cancel(args: argparse.Namespace) -> int:
         jobs = sorted(selection.picked(client, args, "active"), key=job_text.is_pending)
         if not jobs:  # Jobs that have ended need no cancel, unless they are what was asked for.
             selection.refuse_empty(client, args, args.state and "active")
-        tally.by_ids([job["id"] for job in reversed(jobs)])
+        tally.by_ids([job["id"] for job in reversed(selection.sparing_on_end(args, jobs))])
     return tally.conclude(args)
 
 
@@ -142,7 +142,7 @@ def _change(args: argparse.Namespace, client: RestClient, tally: _Tally, among: 
     elif not tally.by_tag(args):
         # Holding the head of the queue first would let the others start in its place.
         jobs = selection.picked(client, args, "pending,run" if among == "active" else among)
-        tally.by_ids([job["id"] for job in reversed(jobs)])
+        tally.by_ids([job["id"] for job in reversed(selection.sparing_on_end(args, jobs))])
     return tally.conclude(args, among)
 
 

@@ -205,6 +205,7 @@ def _details(client: RestClient, job: JobView) -> Iterator[tuple[str, object]]:
     yield "instance", job["instance"]
     yield "queue", job["queue"]
     yield "group", job["group"]
+    yield "on the end of", job["on_end_of"]
     yield from _labelled("dependencies", _dependencies(client, job))
     yield "urgency", job["urgency"]
     yield "tags", ", ".join(job["tags"])

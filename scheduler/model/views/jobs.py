@@ -113,6 +113,8 @@ class PublicJobFields(TypedDict):
     queue: str | None
     group: str | None
     """The first of the jobs that it starts with."""
+    on_end_of: str | None
+    """If it runs the `on-end` command of a job: that job, or the first of its array."""
     attempt: int
     """How often it has been allocated. The other fields are those of the latest attempt."""
 

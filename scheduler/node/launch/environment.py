@@ -132,6 +132,15 @@ def set_defaults(plan: Plan, task: TaskPlan, values: Mapping[str, str]) -> None:
     task["variables"] = own | as_defaults(values, taken)  # a copy, as a binding's are shared
 
 
+def set_regardless(plan: Plan, values: Mapping[str, str]) -> None:
+    """Give every task the values, over the user's. Jobs that it submits inherit none."""
+    for environment in plan["environments"]:
+        for name in values:
+            environment.pop(name, None)
+    for task in plan["tasks"]:
+        set_defaults(plan, task, values)
+
+
 def without_outer_launch(variables: dict[str, str]) -> dict[str, str]:
     """Drop what would lead MPI to the launcher or the allocation that was copied from."""
     if "PMI" not in "".join(variables) and _SUSPECT.isdisjoint(variables):

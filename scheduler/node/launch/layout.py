@@ -252,6 +252,7 @@ def _cut(launch: Launch, layouts: Sequence[NodeTaskLayout]) -> list[NodeLaunch]:
             warnings=launch.warnings,
             appends=launch.appends,
             owners=_claims_on(grant.rank, launch) if launch.owners else (),
+            variables=launch.variables,
         )
         for grant, host, tasks in zip(launch.allocation.grants, launch.hosts, layouts, strict=True)
     ]

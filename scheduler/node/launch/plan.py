@@ -17,7 +17,12 @@ from skerry.scheduler.node.launch import output, pmi
 from skerry.scheduler.node.launch.binding import bind_tasks
 from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.launch.containment import Enforcer
-from skerry.scheduler.node.launch.environment import THREAD_COUNTS, part_environment, set_defaults
+from skerry.scheduler.node.launch.environment import (
+    THREAD_COUNTS,
+    part_environment,
+    set_defaults,
+    set_regardless,
+)
 from skerry.scheduler.node.launch.output import Templates
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
 from skerry.scheduler.node.shepherd.protocol import KeepPlan, Plan, Sink, TaskPlan, port_stand_in
@@ -54,6 +59,8 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
     if settings.enforcer and (bounds := settings.enforcer.bounds(launch)) is not None:
         plan["bounds"] = bounds
     _add_tasks(plan, launch, settings)
+    if launch.variables:
+        set_regardless(plan, launch.variables)
     if launch.jobspec.ports:
         _add_ports(plan, launch)
     if launch.jobspec.keep and plan["tasks"]:
@@ -149,12 +156,7 @@ def _add_ports(plan: Plan, launch: NodeLaunch) -> None:
     names, layout = launch.jobspec.ports, launch.layout
     parties = layout.nodes if layout.size > 1 else 1
     plan["ports"] = {"names": list(names), "picks": 0 in layout.ranks, "parties": parties}
-    values = {port_variable(name): port_stand_in(name) for name in names}
-    for environment in plan["environments"]:  # These win over the user's values.
-        for name in values:
-            environment.pop(name, None)
-    for task in plan["tasks"]:
-        set_defaults(plan, task, values)
+    set_regardless(plan, {port_variable(name): port_stand_in(name) for name in names})
 
 
 def _keep(plan: Plan, launch: NodeLaunch, state_dir: Path) -> KeepPlan:

@@ -131,6 +131,13 @@ CREATE TABLE failures (
     PRIMARY KEY (instance, job)
 );
 
+-- An on-end job, and the jobs from `first` to `last` that it waits for. `worst` stands for the
+-- results of those of them that have been deleted.
+CREATE TABLE on_end (
+    job INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL, worst INTEGER NOT NULL
+);
+CREATE INDEX on_end_by_first ON on_end (first);
+
 -- For fair order: each user's use in seconds of the whole cluster, as of `at`.
 CREATE TABLE recent_use (user TEXT PRIMARY KEY, at REAL NOT NULL, used REAL NOT NULL) WITHOUT ROWID;
 INSERT INTO recent_use

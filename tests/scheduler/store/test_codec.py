@@ -26,6 +26,7 @@ UNUSUAL = JobAttributes(
     grace=60,
     waits=True,
     shared_files=(SharedFile("stdout", 9, 4),),
+    on_end_of=5,
 )
 
 
@@ -53,6 +54,7 @@ def test_the_stored_keys_stay_what_they_are_whatever_the_fields_are_called():
         "together": "same-node",
         "grace": 60,
         "waits": True,
+        "on_end_of": 5,
         "shared_files": [["stdout", 9, 4]],
     }
 
