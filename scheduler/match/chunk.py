@@ -13,6 +13,7 @@ from math import inf
 from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
+from skerry.scheduler.match.column import ZERO, Column
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.mix import Demand, Mix
@@ -32,7 +33,7 @@ from skerry.scheduler.match.policy import (
     least_loss_first,
     preference,
 )
-from skerry.scheduler.match.request import MIG, MatchOptions, Need, NodeRequest
+from skerry.scheduler.match.request import MEMORY, MIG, MatchOptions, Need, NodeRequest
 from skerry.scheduler.match.search import Interrupted, tally
 from skerry.scheduler.match.shortfall import Shortfall, Supply
 from skerry.scheduler.model.allocation import Allocation, Grant
@@ -147,21 +148,18 @@ class Chunk:
 
     def has_room(self, index: Index, among: int | None, units: int) -> bool:
         """Return whether cores and GPUs suffice by count. False is certain, and True is not."""
-        cores, gpus = self.unit.cores, self.unit.gpus
-        counts, members = index.grid.counts, index.nodes
-        for bucket in ascending(self.buckets & index.filled):
-            nodes = members[bucket] if among is None else members[bucket] & among
-            if not nodes:
-                continue
-            each = 1
-            if not self.one_per_node:
-                each = counts[bucket].cores // cores if cores else units
-                if gpus:
-                    each = min(each, counts[bucket].gpus // gpus)
+        for each, nodes in self._by_bucket(index, among):
             units -= each * nodes.bit_count()
             if units <= 0:
                 return True
         return False
+
+    def counted(self, index: Index) -> Column:
+        """Return how many units `may_take` counts on each node."""
+        tiers: dict[int, int] = {}
+        for each, nodes in self._by_bucket(index, self.gauged(index, None)):
+            tiers[each] = tiers.get(each, 0) | nodes
+        return ZERO.flipped(tiers)
 
     def may_take(self, index: Index, among: int | None, units: int) -> bool:
         """Do as `has_room`, on the nodes that have the right shape and the amounts for one unit."""
@@ -176,10 +174,12 @@ class Chunk:
         place = self.context.place
         if self.one_per_node or limit == 1:
             limit = 1
-        elif self.unit.plain and not self._floors and not self.unit.options.gpu:
+        elif self.unit.plain and not self.unit.options.gpu:
             cores, gpus, _ = avail.offered()
             limit = min(limit, cores.bit_count() // self.unit.cores)
             limit = min(limit, gpus.bit_count() // self.unit.gpus) if self.unit.gpus else limit
+            if memory := self.unit.vertex.total.get(MEMORY):
+                limit = min(limit, max(avail.memory, 0) // memory)
         else:
             supply = Supply(avail, self.unit.options)
             copies = supply.copies(self.unit.vertex.total, avail.topo.node)
@@ -193,6 +193,18 @@ class Chunk:
                 limit = trial - 1
             trial = (good + limit + 1) // 2
         return good, best
+
+    def _by_bucket(self, index: Index, among: int | None) -> Iterator[tuple[int, int]]:
+        """Yield how many units the free cores and GPUs allow, with the nodes that have those."""
+        cores, gpus = self.unit.cores, self.unit.gpus
+        counts, members = index.grid.counts, index.nodes
+        for bucket in ascending(self.buckets & index.filled):
+            if nodes := members[bucket] if among is None else members[bucket] & among:
+                each = 1
+                if not self.one_per_node:
+                    each = counts[bucket].cores // cores if cores else _UNBOUNDED
+                    each = min(each, counts[bucket].gpus // gpus) if gpus else each
+                yield each, nodes
 
     def _counts_suffice(self, avail: FreeResources) -> bool:
         supply = Supply(avail, self.unit.options)
@@ -243,10 +255,6 @@ class Single:
             if type(placement) is Placement:
                 return _new(Allocation, ((_new(Grant, (rank, *placement)),), ()))
         return self.counted(index, among)[0]
-
-    def may_fit(self, index: Index, among: int | None) -> bool:
-        """Return whether the least count fits by counting. False is certain, and True is not."""
-        return self.chunk.may_take(index, among, self.count.min)
 
     def counted(
         self, index: Index, among: int | None, mix: Mix | None = None

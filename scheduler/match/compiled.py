@@ -7,7 +7,7 @@ from operator import and_, or_
 from skerry.jobspec.count import Count
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.chunk import Chunk, MatchContext, Single
-from skerry.scheduler.match.composite import Composite
+from skerry.scheduler.match.composite import Capacities, Composite
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.match.request import (
@@ -152,13 +152,14 @@ class CompiledRequest:
 
     def _match_ranges(self, index: Index, among: int | None, mix: Mix | None) -> Allocation | None:
         found: dict[Needs, Allocation | None] = {}
+        capacities = Capacities(index)
 
         def attempt(needs: Needs, mix: Mix | None = None) -> Allocation | None:
             solver = self.solver if needs is self.needs else self._compile(needs)
-            try:
-                return solver.match(index, among, mix)
-            except GaveUp:
-                return None
+            return _attempt(solver, capacities, among, mix)
+
+        def may_fit(needs: Needs) -> bool:
+            return _may_fit(self._compile(needs), capacities, among)
 
         def fits(needs: Needs) -> bool:
             if needs not in found:
@@ -178,7 +179,9 @@ class CompiledRequest:
             needs, paths = with_count(needs, (0,), Count(units, units)), self._inner
         for path in paths:
             # Counting costs little, and is mostly right: then one match does instead of thirty.
-            most = grow(needs, path, lambda trial: self._compile(trial).may_fit(index, among))
+            was_exact, most = capacities.is_exact, grow(needs, path, may_fit)
+            if not fits(at_least(most)) and capacities.is_exact and not was_exact:
+                most = grow(needs, path, may_fit)
             needs = most if fits(at_least(most)) else grow(needs, path, fits)
         # The last match that fitted is the answer, unless ranges grow further or the mix has a say.
         if isinstance(self.solver, Composite) and self._are_all_outer:
@@ -203,6 +206,23 @@ class CompiledGroup(CompiledRequest):
     @property
     def demands(self) -> list[tuple[Chunk, int]]:
         return [demand for member in self._members for demand in member.demands]
+
+
+def _attempt(
+    solver: Single | Composite, capacities: Capacities, among: int | None, mix: Mix | None
+) -> Allocation | None:
+    try:
+        if isinstance(solver, Composite):
+            return solver.match_within(capacities, among)
+        return solver.match(capacities.index, among, mix)
+    except GaveUp:
+        return None
+
+
+def _may_fit(solver: Single | Composite, capacities: Capacities, among: int | None) -> bool:
+    if isinstance(solver, Composite):
+        return solver.may_fit(capacities, among)
+    return solver.chunk.may_take(capacities.index, among, solver.count.min)
 
 
 def _is_outer(parent: Need) -> bool:

@@ -14,8 +14,10 @@ from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
+from skerry.jobspec.idset import to_mask
 from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.chunk import Chunk, MatchContext
+from skerry.scheduler.match.column import Column
 from skerry.scheduler.match.index import Index
 from skerry.scheduler.match.mix import Mix
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
@@ -45,7 +47,40 @@ class _Lead(NamedTuple):
     labels: list[str]
 
 
+class Capacities:
+    """How many units of each chunk some nodes take. The index must not change while it is in use.
+
+    It counts free cores and GPUs, which is mostly right, until it is set to be exact.
+    """
+
+    def __init__(self, index: Index, *, is_exact: bool = False) -> None:
+        self.index, self.is_exact = index, is_exact
+        self._counted: dict[Hashable, Column] = {}
+        self._placed: dict[Hashable, tuple[int, int]] = {}  # units, and how many were sought
+
+    def reach(self, chunk: Chunk, among: int, count: int, *, is_one_of_many: bool) -> bool:
+        """Return whether the nodes take so many. False is certain, and True only if exact."""
+        index, kind = self.index, (chunk.unit, chunk.one_per_node)
+        if not is_one_of_many:
+            may_take = chunk.may_take(index, among, count)
+        else:
+            if kind not in self._counted:
+                self._counted[kind] = chunk.counted(index)
+            may_take = self._counted[kind].total(among) >= count
+        if not (may_take and self.is_exact):
+            return may_take
+        found, sought = self._placed.get((kind, among), (0, 0))
+        if found == sought < count:
+            found, order = 0, chunk.context.policy.order
+            for rank in chunk.candidates(index, chunk.narrow(among), order, chunk.buckets):
+                if (found := found + chunk.most(index.free[rank], count - found)[0]) == count:
+                    break
+            self._placed[kind, among] = found, count
+        return found >= count
+
+
 _rank = attrgetter("rank")
+_new = tuple.__new__
 
 
 class Composite:
@@ -64,11 +99,19 @@ class Composite:
 
     def match(self, index: Index, among: int | None, mix: Mix | None = None) -> Allocation | None:
         """Return an allocation, or None. Raises GaveUp if the search is too long."""
-        among = self.allowed if among is None else among & self.allowed
-        if not self.may_fit(index, among, places=True):
+        return self.match_within(Capacities(index), among)
+
+    def match_within(self, capacities: Capacities, among: int | None) -> Allocation | None:
+        """Do as `match`. If counting misleads it, it leaves the capacities exact."""
+        index, among = capacities.index, self.allowed if among is None else among & self.allowed
+        if not capacities.is_exact and self.may_fit(capacities, among):
+            with suppress(DeadEnd, GaveUp):
+                return _Attempt(self, capacities, among, Trail()).run().allocation
+            capacities.is_exact = True
+        if not (capacities.is_exact and self.may_fit(capacities, among)):
             return None
         try:
-            found = self._search(index, among)
+            found = self._search(capacities, among)
         except GaveUp:
             # Otherwise it might need every node idle, which its reservation does not bring about.
             if not (found := self._when_empty and self._when_empty.repeated(index, among)):
@@ -79,10 +122,11 @@ class Composite:
     def _when_empty(self) -> "_Attempt | None":
         """The arrangement on the empty cluster, for which the job was admitted."""
         with suppress(GaveUp):
-            return self._search(self.cluster_index.unused, self.allowed)
+            return self._search(Capacities(self.cluster_index.unused, is_exact=True), self.allowed)
         return None
 
-    def _search(self, index: Index, among: int) -> "_Attempt | None":
+    def _search(self, capacities: Capacities, among: int) -> "_Attempt | None":
+        index = capacities.index
         busy = index.nodes_in(index.grid.all ^ index.grid.idle) & among
         allowance = _ALLOWANCE_WHEN_BUSY if busy else _ALLOWANCE
         nodes = among & ~index.unavailable | 1 << self.cluster_index.pool_rank
@@ -92,45 +136,34 @@ class Composite:
             avails = tuple(map(index.free.__getitem__, ascending(nodes)))
             return self.root, self.options, self.context.policy, among, nodes, avails
 
-        return explore(lambda trail: _Attempt(self, index, among, trail).run(), allowance, key)
+        return explore(lambda trail: _Attempt(self, capacities, among, trail).run(), allowance, key)
 
-    def may_fit(self, index: Index, among: int | None, *, places: bool = False) -> bool:
-        """Return False if some part lacks room. Without `places`, that is only counted."""
+    def may_fit(self, capacities: Capacities, among: int | None) -> bool:
+        """Return False if some part lacks room."""
         among = self.allowed if among is None else among & self.allowed
-        if next(self.overall_shortfalls(index, among), None):
+        if next(self.overall_shortfalls(capacities.index, among), None):
             return False
-        return self.suffices(self.root, 1, self.top.region, index, among, places)
+        return self.suffices(self.root, 1, self.top.region, capacities, among)
 
     def suffices(
-        self, need: Need, times: int, region: Region, index: Index, among: int, places: bool
+        self, need: Need, times: int, region: Region, capacities: Capacities, among: int
     ) -> bool:
         """Return whether each chunk would fit if it were alone."""
         count = times * need.amount
         if chunk := self.chunks.get(need):
-            if not places:
-                return chunk.may_take(index, among & region.ranks, count)
-            return self.room(chunk, index, among & region.ranks, count) >= count
+            is_inner = region is not self.top.region
+            return capacities.reach(chunk, among & region.ranks, count, is_one_of_many=is_inner)
         if need.type == "slot":
-            children = need.children
-            return all(self.suffices(c, count, region, index, among, places) for c in children)
+            return all(self.suffices(c, count, region, capacities, among) for c in need.children)
         if need.type in self.cluster_index.shared_pools:
-            return self.pool_total(need.type, region, index) >= count
-        usable = self.usable_regions(need, region, index, among, places)
+            return self.pool_total(need.type, region, capacities.index) >= count
+        usable = self.usable_regions(need, region, capacities, among)
         return any(found >= count for found, _ in enumerate(usable, 1))
 
-    def room(self, chunk: Chunk, index: Index, among: int, enough: int) -> int:
-        narrowed = chunk.narrow(among)
-        found = 0
-        if chunk.has_room(index, narrowed, enough):
-            for rank in chunk.candidates(index, narrowed, self.context.policy.order, chunk.buckets):
-                found += chunk.most(index.free[rank], enough - found)[0]
-                if found >= enough:
-                    break
-        return found
-
     def usable_regions(
-        self, need: Need, outer: Region, index: Index, among: int, places: bool = True
+        self, need: Need, outer: Region, capacities: Capacities, among: int
     ) -> Iterator[Region]:
+        index = capacities.index
         idle = index.nodes_in(index.grid.idle) & among if need.exclusive else 0
         for region in self.cluster_index.regions[:: -1 if self.context.policy.high else 1]:
             inside = _is_within(region, outer) and (region is not outer or outer is self.top.region)
@@ -138,7 +171,7 @@ class Composite:
                 continue
             if need.exclusive and region.ranks & ~idle:
                 continue
-            if all(self.suffices(each, 1, region, index, among, places) for each in need.children):
+            if all(self.suffices(each, 1, region, capacities, among) for each in need.children):
                 yield region
 
     def pools_in(self, kind: str, region: Region) -> Mapping[str, Region]:
@@ -212,10 +245,16 @@ def _is_within(region: Region, outer: Region) -> bool:
 
 
 class _Attempt:
-    def __init__(self, composite: Composite, index: Index, among: int, trail: Trail) -> None:
-        self.composite, self.index, self.among, self.trail = composite, index, among, trail
+    """One try. Unless the capacities are exact it is the only one, and leaves no trail on nodes."""
+
+    def __init__(
+        self, composite: Composite, capacities: Capacities, among: int, trail: Trail
+    ) -> None:
+        self.composite, self.capacities, self.index = composite, capacities, capacities.index
+        self.among, self.trail = among, trail
         self.units: dict[int, dict[Chunk, int]] = {}  # by rank
         self.labelled: dict[int, list[_Lead]] = {}  # those of them at which slots are listed
+        self.alone: dict[int, tuple[int, Placement | None]] = {}  # the most of their first chunk
         self.used = 0  # the keys of `units`
         self.counted = 0  # nodes that stand for a `node` vertex
         self.closed = 0  # nodes that stand for an exclusive one
@@ -230,7 +269,7 @@ class _Attempt:
     def repeated(self, index: Index, among: int) -> "_Attempt | None":
         """Put the same units on the same nodes of another state, if they fit there."""
         twin = copy(self)
-        twin.index = index
+        twin.index, twin.alone = index, {}
         with suppress(DeadEnd):
             if not (self.used | self.claimed) & (~among | index.unavailable):
                 return twin._allocate()
@@ -239,7 +278,7 @@ class _Attempt:
     def _allocate(self) -> "_Attempt":
         pools = self._draw()
         grants = map(self._grant, ascending(self.used | self.claimed))
-        self.allocation = Allocation(tuple(grant for grant in grants if any(grant[1:])), pools)
+        self.allocation = Allocation(tuple([g for g in grants if g.cores or any(g[1:])]), pools)
         return self
 
     def _assign(self, need: Need, times: int, scope: Scope, *, is_listed: bool) -> list[_Lead]:
@@ -275,7 +314,7 @@ class _Attempt:
         among = self.among & ~(self.claimed & ~scope.claimed)
         if need.exclusive:
             among &= ~self.used
-        usable = self.composite.usable_regions(need, scope.region, self.index, among)
+        usable = self.composite.usable_regions(need, scope.region, self.capacities, among)
         places = [(region, 1) for region in usable if region.path not in self.regions]
         for region, _ in self.trail.deal(count, places):
             if region.path in self.regions:
@@ -300,13 +339,16 @@ class _Attempt:
         placed, left = [], count
         ceilings: dict[Hashable, int] = {}  # what the last node in each condition was given
         for rank in ranks:
-            condition = self._condition(rank)
-            most = self._most(chunk, rank, min(left, ceilings.get(condition, left)))
-            units = ceilings[condition] = most and self.trail.pick(range(most, -1, -1))
+            if self.capacities.is_exact:
+                condition = self._condition(rank)
+                most = self._most(chunk, rank, min(left, ceilings.get(condition, left)))
+                units = ceilings[condition] = most and self.trail.pick(range(most, -1, -1))
+            else:
+                units = self._most(chunk, rank, left)
             if units:
-                self._put(chunk, rank, units)
                 placed.append((rank, units))
                 if not (left := left - units):
+                    self._put(chunk, placed)
                     return placed
         self.trail.effort += among.bit_count() // 4  # looking at nodes is work too
         raise DeadEnd
@@ -316,8 +358,10 @@ class _Attempt:
         return self.index.free[rank], own, self.composite.cluster_index.nodes[rank].ancestors
 
     def _most(self, chunk: Chunk, rank: int, limit: int) -> int:
-        most = limit and chunk.most(self.index.free[rank], limit)[0]
+        most, placement = chunk.most(self.index.free[rank], limit) if limit else (0, None)
         own = self.units.get(rank)
+        if not own:
+            self.alone[rank] = most, placement
         while most and own:
             joint = own | {chunk: own.get(chunk, 0) + most}
             if self._try(rank, tuple([(each, (), count) for each, count in joint.items()])):
@@ -325,12 +369,13 @@ class _Attempt:
             most -= 1
         return most
 
-    def _put(self, chunk: Chunk, rank: int, units: int) -> None:
-        own = self.units.setdefault(rank, {})
-        own[chunk] = own.get(chunk, 0) + units
-        self.used |= 1 << rank
-        self.counted |= chunk.one_per_node << rank
-        self.closed |= chunk.need.exclusive << rank
+    def _put(self, chunk: Chunk, placed: list[tuple[int, int]]) -> None:
+        for rank, units in placed:
+            own = self.units.setdefault(rank, {})
+            own[chunk] = own.get(chunk, 0) + units
+        self.used |= (nodes := to_mask(rank for rank, _ in placed))
+        self.counted |= nodes if chunk.one_per_node else 0
+        self.closed |= nodes if chunk.need.exclusive else 0
 
     def _try(self, rank: int, units: _Units) -> Placement | None:
         request = self.composite.request(units, bool(self.claimed and self.claimed >> rank & 1))
@@ -343,9 +388,11 @@ class _Attempt:
         own, leads = self.units.get(rank, {}), self.labelled.get(rank, ())
         if len(own) == 1 and not leads and not self.claimed >> rank & 1:
             ((chunk, count),) = own.items()
-            found, placement = chunk.most(self.index.free[rank], count)  # as a rule, remembered
+            found, placement = self.alone.get(rank, (0, None))
+            if found != count:
+                found, placement = chunk.most(self.index.free[rank], count)
             if placement and found == count:
-                return Grant(rank, *placement)
+                return _new(Grant, (rank, *placement))
         units: list[tuple[Chunk, tuple[str, ...], int]] = []
         for chunk, count in own.items():
             if listed := [tuple(lead.labels) for lead in leads if lead.chunk is chunk]:

@@ -7,6 +7,7 @@ would make too many buckets, so each has a `Gauge`, kept only once a request has
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,7 @@ from skerry.scheduler.model.inventory import Inventory
 
 # A function of free resources that is never negative, and its second argument.
 Measure = tuple[Callable[[FreeResources, str], int], str]
+_SIZES = 1024  # of request, whose buckets are remembered
 
 
 class Counts(NamedTuple):
@@ -48,6 +50,7 @@ class Grid:
         self.unavailable = len(self.counts)  # the bucket of drained nodes, which nobody wants
         self.all = (1 << self.unavailable) - 1
         self.idle = ((1 << self.block) - 1) * (1 << self.block | 1 << 3 * self.block)
+        self.at_least = lru_cache(_SIZES)(self._at_least)
         self.with_room = self.at_least(1, 0, idle=False) | self.idle
 
     def bucket_of(self, avail: FreeResources) -> int:
@@ -56,7 +59,7 @@ class Grid:
         row = (gpus & ~out_gpus).bit_count()
         return block * self.block + row * self.row + (cores & ~out_cores).bit_count()
 
-    def at_least(self, cores: int, gpus: int, *, idle: bool) -> int:
+    def _at_least(self, cores: int, gpus: int, *, idle: bool) -> int:
         if cores >= self.row:
             return 0
         row = (1 << self.row) - (1 << cores)

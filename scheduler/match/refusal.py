@@ -11,7 +11,7 @@ from skerry.scheduler.match.bits import ascending
 from skerry.scheduler.match.census import Census, Censuses, Stock
 from skerry.scheduler.match.chunk import Chunk
 from skerry.scheduler.match.compiled import CompiledRequest
-from skerry.scheduler.match.composite import Composite
+from skerry.scheduler.match.composite import Capacities, Composite
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.index import ClusterIndex, Index
 from skerry.scheduler.match.placement import TOO_INTRICATE, Placement
@@ -172,7 +172,8 @@ def _regions(solver: Composite, index: Index) -> Iterator[tuple[Shortfall, Basis
         if need.wide and need.type == "slot":
             pending += [(child, count) for child in need.children]
         elif need.type in solver.cluster_index.region_types:
-            regions = list(solver.usable_regions(need, solver.top.region, index, solver.allowed))
+            exact = Capacities(index, is_exact=True)
+            regions = list(solver.usable_regions(need, solver.top.region, exact, solver.allowed))
             if len(regions) < count:
                 others = solver.allowed & ~reduce(or_, (region.ranks for region in regions), 0)
                 yield Shortfall(need.type, count, len(regions), "cluster"), Basis(others)

@@ -8,7 +8,16 @@ from skerry.scheduler.match.composite import Composite
 from skerry.scheduler.match.matcher import POLICIES, Matcher, PolicyError
 from skerry.scheduler.model.allocation import Slot
 from skerry.scheduler.model.cluster import Cluster, ClusterError, Node, Pool
-from tests.scheduler.match.build import GB, Scene, cluster, copies, cores_by_rank, machine, racks
+from tests.scheduler.match.build import (
+    GB,
+    Scene,
+    cluster,
+    copies,
+    cores_by_rank,
+    machine,
+    racks,
+    request,
+)
 
 
 def test_a_slot_never_spans_nodes_unless_it_names_them():
@@ -125,6 +134,20 @@ def test_the_one_node_with_memory_left_is_found_among_many():
     assert scene.match("slot>(core,memory[2])") is None
     scene.state.release(holders[37])
     assert scene.grant("slot>(core,memory[2])").rank == 37
+
+
+@pytest.mark.parametrize(("cores", "usable"), [(1, 60), (2, 30)])
+def test_a_range_of_racks_tries_each_node_only_a_few_times(cores, usable):
+    scene = Scene(racks(machine(4, sockets=2), 60, 2))
+    for rank in range(0, 120, 4):  # Two cores stay free there, but in different sockets.
+        scene.state.take(scene.matcher.match(request("socket[2]>core"), scene.state, 1 << rank))
+    place = scene.matcher._context.place
+    place.cache_clear()
+
+    allocation = scene.match(f"rack[1-]>node[2]>socket>slot>core[{cores}]")
+
+    assert len(allocation.grants) == 2 * usable
+    assert place.cache_info().hits < 2 * 120
 
 
 def test_a_rack_keeps_its_nodes_together():
