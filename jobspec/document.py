@@ -14,9 +14,9 @@ Keys = tuple[str | int, ...]
 _WINDOW_BYTES = 64 << 10  # No other thread runs during one step over so much.
 
 
-def read(data: bytes | str) -> Any:
+def read(data: bytes | str, most_values: int = limits.DOCUMENT_VALUES) -> Any:
     """Return the document as data that JSON can hold, or raise JobspecError."""
-    return read_with_json(data, limits.DOCUMENT_VALUES)[0]
+    return read_with_json(data, most_values)[0]
 
 
 def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
@@ -30,9 +30,9 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
-        value = _read_text(data)
+        value = _read_text(data, most_values)
         return value, to_json(value, most_values)
-    compact = to_json(value, most_values)
+    compact = to_json(value, most_values, data)
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
     # escaped colon could make up for.
     is_suspect = compact != data and (compact.count(b":") != data.count(b":") or b"\\u003" in data)
@@ -43,7 +43,7 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
 
 def check_unread(text: bytes, most_values: int) -> None:
     """Refuse JSON with too many values by its punctuation: as objects they take 30 times more."""
-    if len(text) < 2 * most_values:
+    if len(text) < 2 * most_values or sum(text.count(mark) for mark in b",[{") < most_values:
         return
     values, start, in_string, last = 1, 0, 0, b""
     while window := _unescaped(text[start : start + _WINDOW_BYTES]):
@@ -54,8 +54,8 @@ def check_unread(text: bytes, most_values: int) -> None:
         values -= sum(map((last + outside).count, (b"[]", b"{}")))
         start, in_string = start + len(window), (in_string + len(pieces) - 1) % 2
         last = b"" if in_string else outside[-1:] or last
-    if values > most_values:
-        raise _too_many(most_values)
+        if values - (last in (b"[", b"{")) > most_values:
+            raise _too_many(most_values)
 
 
 def _unescaped(window: bytes) -> bytes:
@@ -111,13 +111,15 @@ def _too_large() -> JobspecError:
     return JobspecError.at("", why)
 
 
-def to_json(value: Any, most_values: int) -> bytes:
+def to_json(value: Any, most_values: int, source: bytes = b"") -> bytes:
+    """Return JSON that is fit to be kept. That is `source` itself, if it is the same."""
     try:
-        compact = dumps(value)
+        written = orjson.dumps(value)
     except orjson.JSONEncodeError as error:
         _check_extent(value, most_values)
         _refuse_what_json_lacks(value)
         raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
+    compact = source if written == source else bytes(memoryview(written))
     if len(compact) > limits.DOCUMENT_BYTES:
         raise _too_large()
     if len(compact) > most_values or compact.count(b"{") + compact.count(b"[") > limits.NESTING:
@@ -149,7 +151,7 @@ def _is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
-def _read_text(data: bytes) -> Any:
+def _read_text(data: bytes, most_values: int) -> Any:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -168,7 +170,7 @@ def _read_text(data: bytes) -> Any:
         if text.lstrip().startswith("{") and "control character" in error.msg:
             raise JobspecError.at("", not_json) from None
     else:
-        return read(text)  # only a byte order mark stood in the way
+        return read(text, most_values)  # only a byte order mark stood in the way
 
     from skerry.jobspec import yaml_reader
 

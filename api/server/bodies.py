@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import itertools
 import math
 import re
 import threading
@@ -45,6 +46,7 @@ _TOKEN_EXAMPLE: JsonDict = {"user": "ada", "role": "user", "label": "laptop", "l
 _USER_NAME = re.compile(r"\w[\w.@$\\-]{0,63}")  # Active Directory's names hold @, $ and \
 _CHECKED_AT_ONCE = 8  # jobspecs, between two looks at the budget
 _SPARED_AT_ONCE = 2400  # jobspecs, which are too few objects to set off a collection
+_SPLIT_AT_ONCE = 400_000  # items of a list, which take some 15 ms
 _MOST_FAULTS = 20  # in one reply
 
 T = TypeVar("T")
@@ -104,7 +106,7 @@ class Body(pydantic.BaseModel, extra="forbid", strict=True):
 
     @classmethod
     def _read_fields(cls, data: bytes) -> object:
-        return document.read(data)
+        return document.read(data, limits.BODY_VALUES)
 
     @classmethod
     def _check_key(cls, key: str) -> None:
@@ -223,13 +225,18 @@ class BulkRequest(Body, json_schema_extra={"examples": [{"jobspec": EXAMPLE, "co
             if not text.isascii():
                 text.decode()  # msgspec does not check what it leaves as text.
             members = msgspec.json.decode(text, type=dict[_Key, msgspec.Raw], dec_hook=check)
+            _courtesy.give_way()
+            if text.count(b",") > _SPLIT_AT_ONCE:
+                _check_length(members[_Key("jobspecs")])
             listed = msgspec.json.decode(members.pop(_Key("jobspecs")), type=list[msgspec.Raw])
-        except (UnicodeDecodeError, msgspec.DecodeError, RecursionError, KeyError) as error:
+        except (msgspec.ValidationError, KeyError) as error:
             if isinstance(error.__cause__, JobspecError):
                 raise error.__cause__ from None
-            return document.read(data)  # It is YAML, has no list, or has a fault to be worded.
+            return super()._read_fields(data)  # It has no list.
+        except (UnicodeDecodeError, msgspec.DecodeError, RecursionError):
+            return document.read(data)  # It is YAML, or has a fault to be worded.
         others = msgspec.json.encode({str(key): each for key, each in members.items()})
-        return document.read(others) | {"jobspecs": listed}
+        return document.read(others, limits.BODY_VALUES) | {"jobspecs": listed}
 
     def bulk(self) -> Bulk:
         """Return the jobs that this asks for."""
@@ -414,6 +421,23 @@ def read_fit(body: bytes) -> Bulk:
 
 def read_reaped(body: bytes) -> Selection:
     return Selection.of_ids(ReapRequest.read(body).ids)
+
+
+def _check_length(listed: msgspec.Raw) -> None:
+    """Refuse a list that is too long, without reading it to its end."""
+    seen = itertools.count()
+
+    class Item(msgspec.Struct, gc=False):
+        def __post_init__(self) -> None:
+            if next(seen) == limits.BULK_JOBS:
+                raise JobspecError.at("/jobspecs", f"expected at most {limits.BULK_JOBS:,} items")
+
+    try:
+        msgspec.json.decode(listed, type=list[Item])
+    except msgspec.ValidationError as error:
+        if error.__cause__ or memoryview(listed)[0] != ord("["):
+            raise
+        raise JobspecError.at(f"/jobspecs/{next(seen)}", "expected a mapping") from None
 
 
 def _read_listed(listed: list[object]) -> list[Jobspec]:

@@ -6,6 +6,7 @@ FIT_JOBS = 1_000
 FIT_SECONDS = 30  # of CPU
 FITS_AT_ONCE = 4  # Each holds a copy of the queue; more wait for their turn.
 MANY_IDS = 100_000  # in one call about many jobs
+BODY_VALUES = 250_000  # apart from listed jobspecs; more than any valid body has
 WAIT_SECONDS = 3600
 PAGE_JOBS = 1_000
 GROUP_JOBS = 256  # Each try at placing a group places them all.

@@ -7,6 +7,7 @@ import pytest
 
 from skerry.api.server import bodies
 from skerry.jobspec import JobspecError, build, document, limits
+from skerry.scheduler.service import limits as service_limits
 
 LISTED = [{"command": ["a", '"],', "é"]}, build(["b"], name="\\"), {"command": ["c"], "cores": 2}]
 DAMAGE = [*',"\\[]{}: \n\0', "", "[]", '"cores":1,', '"\\u0063c":[],', "\ufeff", "1e999", "\\ud800"]
@@ -58,3 +59,38 @@ def test_the_values_of_all_listed_jobspecs_count_together():
     jobspec = {"command": ["a"] * (limits.DOCUMENT_VALUES // 25)}
     with pytest.raises(JobspecError, match="limit of 2000000 values"):
         bodies.read_bulk(json.dumps({"jobspecs": [jobspec] * 25}).encode())
+
+
+@pytest.mark.parametrize(
+    ("listed", "pointer", "words"),
+    [
+        ([LISTED[0]] * 6, "/jobspecs", "at most 5 items"),
+        ([LISTED[0], LISTED[0], 0, 0, 0, 0, 0], "/jobspecs/2", "mapping"),
+        ({"a": 1, "b": 2}, "/jobspecs", "list"),
+    ],
+)
+def test_a_long_list_is_counted_before_it_is_split(listed, pointer, words, monkeypatch):
+    monkeypatch.setattr(bodies, "_SPLIT_AT_ONCE", 0)
+    monkeypatch.setattr(service_limits, "BULK_JOBS", 5)
+    assert len(bodies.read_bulk(json.dumps({"jobspecs": LISTED[:1] * 5}).encode()).jobspecs) == 5
+
+    with pytest.raises(JobspecError) as refusal:
+        bodies.read_bulk(json.dumps({"jobspecs": listed}).encode())
+    (fault,) = refusal.value.faults
+    assert fault.pointer == pointer and words in fault.message
+
+
+@pytest.mark.parametrize(
+    ("read", "shape"),
+    [
+        (bodies.read_reaped, '{"ids":%s}'),
+        (bodies.read_bulk, "%s"),
+        (bodies.read_bulk, '{"jobspec":{},"cc":%s}'),
+        (bodies.read_bulk, '{"jobspecs":[{}],"cc":%s}'),
+        (bodies.read_bulk, '{"jobspecs":{"a":%s}}'),
+    ],
+)
+def test_a_body_with_more_values_than_any_can_use_is_refused_unread(read, shape, monkeypatch):
+    monkeypatch.setattr(document, "to_json", None)
+    with pytest.raises(JobspecError, match="limit of 250000 values"):
+        read((shape % ([0] * service_limits.BODY_VALUES)).encode())
