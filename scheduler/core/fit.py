@@ -58,7 +58,7 @@ class DryRun:
         others.update(oldest(job) for job in jobs if SINGLETON in job.dependencies)
         for id in sorted(others & real.active.keys()):
             other = self._table.active[id] = _seen_from(parent, real.active[id])
-            self._table.dependencies.namesakes.add(other.attributes, [id])
+            self._table.dependencies.namesakes.add([other])
 
     def steps(self) -> Iterator[Trial | None]:
         """Yield None after each step of the work, and then what would become of each job in turn.
@@ -71,9 +71,7 @@ class DryRun:
         self._submit(jobs, refusals)
         started = yield from self._schedule({job.id for job in jobs if job.id not in refusals})
         numbered = enumerate(jobs, 1)
-        names = {
-            jobid.encode(job.id): f"jobspec {n} ({job.attributes.name})" for n, job in numbered
-        }
+        names = {jobid.encode(job.id): f"jobspec {n} ({job.name})" for n, job in numbered}
         for job in jobs:
             if allocation := started.get(job.id):
                 yield Trial("fits", allocation)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import groupby
 from math import inf
+from operator import attrgetter
 
 from skerry.jobspec import jobid
 from skerry.scheduler.core.instance import Instance, NestedInstance
@@ -227,17 +228,15 @@ class JobTable:
 
     def add(self, jobs: Sequence[Job]) -> None:
         """Add jobs of one instance, oldest first. None is in any queue yet."""
-        ids, start = [job.id for job in jobs], 0
+        ids = [job.id for job in jobs]
         self.active.update(zip(ids, jobs, strict=True))
         self.arriving.update(ids)
         if parent := jobs[0].attributes.parent:
             self.nested[parent].jobs.update(zip(ids, jobs, strict=True))
-        for attributes, alike in groupby([job.attributes for job in jobs]):
-            stop = start + len(list(alike))
-            self.dependencies.namesakes.add(attributes, ids[start:stop])
-            for job in jobs[start:stop] if attributes.together else ():
+        for attributes, alike in groupby(jobs, attrgetter("attributes")):
+            self.dependencies.namesakes.add(some := list(alike))
+            for job in some if attributes.together else ():
                 self.scheduler_of(job).join_group(job)
-            start = stop
 
     def restore(self, jobs: Sequence[Job], now: float) -> None:
         """Add stored jobs as `add` takes them, and book what those that run hold."""

@@ -24,7 +24,7 @@ def failure_of(job: Job) -> Failure | None:
     if reason["code"] == "dependency" and reason["scheme"] in _HANDLERS:
         return None  # It was there for a failure that did not come.
     code, message = exit_code(job.status) if job.status else 1, reason["message"][:_MESSAGE_LENGTH]
-    return Failure(job.id, job.attributes.name, job.result, code, message)
+    return Failure(job.id, job.name, job.result, code, message)
 
 
 def counted(failures: Iterable[Failure]) -> list[Failure]:
@@ -42,7 +42,7 @@ def describe_failures(failures: Collection[Failure]) -> str:
 
 
 def describe_canceled(jobs: Collection[Job]) -> str:
-    names = (f"{jobid.encode(job.id)} ({job.attributes.name})" for job in jobs)
+    names = (f"{jobid.encode(job.id)} ({job.name})" for job in jobs)
     count, verb = words.quantity("job", len(jobs)), "was" if len(jobs) == 1 else "were"
     which = _some(names, len(jobs), ", ")
     return f"the script ended without waiting, so {count} {verb} canceled: {which}"

@@ -107,7 +107,7 @@ def _about(job: Job | JobSnapshot, event: str) -> dict[str, object]:
     return {
         "event": event,
         "job": jobid.encode(job.id),
-        "job_name": attributes.name,
+        "job_name": job.name,
         "user": attributes.user,
         "queue": attributes.queue,
         "instance": jobid.encode(attributes.parent) if attributes.parent else None,

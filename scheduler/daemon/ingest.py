@@ -66,7 +66,7 @@ class SubmissionBatch:
         self, store: Store, call_for_turn: Callable[[], None], commit: Callable[[_Write], None]
     ) -> None:
         """`commit` stores a piece between turns, or raises StoreError."""
-        self._reader, self._writer = store.reader, store.writer
+        self._database, self._reader, self._writer = store.database, store.reader, store.writer
         self._jobspecs, self._timebase = store.jobspecs, store.timebase
         self._call_for_turn, self._commit = call_for_turn, commit
         self._last_id = max(store.reader.last_job_id(), store.reader.staged_ids().stop - 1)
@@ -246,7 +246,9 @@ class SubmissionBatch:
             depends = submission.dependencies or submission.on_end
             awaited = entry.note_dependencies(start, stop) if depends else set()
             await time_slice.pause()
-            self._commit(partial(write, start, stop))
+            last_weight = len(submission.jobspecs[stop - 1].json) // _BYTES_A_WEIGHT
+            with self._database.staging(is_large=last_weight > _MOST_WEIGHT):
+                self._commit(partial(write, start, stop))
             await time_slice.pause()
             async for some in time_slice.batches(list(awaited), _MOST_WEIGHT):
                 entry.outcomes |= (ended := self._reader.outcomes(some))
@@ -314,24 +316,24 @@ def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
     near an object still in use, so the originals would pin all that the jobspecs took.
     """
     urgency, uid, shared_files = submission.urgency, submission.user.uid, submission.shared_files
-    copies, previous, last_terms = submission.copies or repeat(None), None, None
+    copies, previous, last_terms, name = submission.copies or repeat(None), None, None, ""
     ids = range(first, first + len(submission.jobspecs) - len(submission.on_end))
     for id, jobspec, copy in zip(ids, submission.jobspecs, copies, strict=False):
         if jobspec is not previous:
             previous, stored, request = jobspec, id, jobspec.request
-            limit, name, shell = jobspec.duration + 0.0, jobspec.name, jobspec.shell
+            limit, shell = jobspec.duration + 0.0, jobspec.shell
+            if (given := jobspec.name) != name:
+                name = given.encode().decode()
             files = shared_files and shared_files.get(id - first)
             if (terms := (_terms_of(jobspec), not jobspec.dependencies, files)) != last_terms:
                 attributes = _interned(_attributes(jobspec, submission, id - first, first))
                 last_terms = terms
-            elif name != attributes.name:
-                attributes = attributes.renamed(name.encode().decode())
             awaited = _dependencies(submission, id - first, first) if attributes.depends else ()
         # By position, which takes half the time.
         # fmt: off
         yield Job(
             id, request, limit, now, urgency, uid, copy, stored, shell.exit_timeout,
-            shell.exit_on_error, now, attributes, awaited,
+            shell.exit_on_error, now, name, attributes, awaited,
         )
         # fmt: on
     if submission.on_end:
@@ -341,7 +343,6 @@ def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
 def _attributes(jobspec: Jobspec, submission: Submission, index: int, first: int) -> JobAttributes:
     return JobAttributes(
         user=submission.user.name,
-        name=jobspec.name,
         parent=submission.parent,
         queue=jobspec.queue,
         nested=jobspec.nested is not None,

@@ -80,9 +80,8 @@ def make_jobs(submission: Submission, first: int, now: float) -> Iterator[Job]:
             exit_timeout=None,
             exit_on_error=False,
             t_logged=now,
-            attributes=plain._replace(
-                name=_NAME, queue=jobspec.queue, grace=jobspec.grace, on_end_of=ended
-            ),
+            name=_NAME,
+            attributes=plain._replace(queue=jobspec.queue, grace=jobspec.grace, on_end_of=ended),
             dependencies=[Dependency(AFTER_ARRAY if len(positions) > 1 else "afterany", ended)],
         )
 

@@ -83,13 +83,12 @@ class SharedFile(NamedTuple):
 
 
 class JobAttributes(NamedTuple):
-    """Who a job is, and what it may and must do beyond getting resources. Copies share them.
+    """Whose a job is, and what it may and must do beyond getting resources. A sweep shares them.
 
     No field has a default, so that mypy finds each place that must fill or store a new one.
     """
 
     user: str
-    name: str
     parent: int  # the job that owns its instance; 0 at the top
     queue: str | None
     nested: bool  # it owns an instance
@@ -104,15 +103,10 @@ class JobAttributes(NamedTuple):
     shared_files: tuple[SharedFile, ...]
     on_end_of: int  # of an on-end job: the job that it waits for, or the first of that array
 
-    def renamed(self, name: str) -> "JobAttributes":
-        """Return what `_replace` would, in a third of its time."""
-        return tuple.__new__(JobAttributes, (self.user, name) + self[2:])  # noqa: RUF005
-
 
 # Of a job that comes from no submission, as in a simulation.
 PLAIN_ATTRIBUTES = JobAttributes(
     user="",
-    name="",
     parent=0,
     queue=None,
     nested=False,
@@ -230,6 +224,7 @@ class JobSnapshot(Struct, frozen=True, gc=False):
     """A job's values at one moment, for whatever is outside the core. `Job` describes them."""
 
     id: int
+    name: str
     attributes: JobAttributes
     uid: int
     copy: int | None
@@ -271,6 +266,7 @@ class Job:
     exit_timeout: float | None  # as its shell option
     exit_on_error: bool
     t_logged: float  # of its last event, since nodes' clocks may disagree with ours
+    name: str
     attributes: JobAttributes
     dependencies: Sequence[Dependency]  # until the core has taken them in
 
@@ -317,11 +313,11 @@ class Job:
         # By position, which takes half the time on the path of every job. A test pairs the names.
         # fmt: off
         return JobSnapshot(
-            self.id, self.attributes, self.uid, self.copy, self.jobspec_id, self.duration,
-            self.t_submit, self.state, self.attempt, frozenset(self.open_ranks or ()),
-            self.deadline, self.started, self.has_started, self.has_run, self.t_run,
-            self.t_inactive, self.status, self.result, self.reason, self.notes, self.usage,
-            self.record,
+            self.id, self.name, self.attributes, self.uid, self.copy, self.jobspec_id,
+            self.duration, self.t_submit, self.state, self.attempt,
+            frozenset(self.open_ranks or ()), self.deadline, self.started, self.has_started,
+            self.has_run, self.t_run, self.t_inactive, self.status, self.result, self.reason,
+            self.notes, self.usage, self.record,
         )
         # fmt: on
 
@@ -363,6 +359,7 @@ def plain_job(
         exit_timeout=None,
         exit_on_error=False,
         t_logged=t_submit,
+        name="",
         attributes=attributes,
         dependencies=(),
     )

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Container, Sequence
 
-from skerry.scheduler.model.job import Job, JobAttributes
+from skerry.scheduler.model.job import Job
 
 
 class _Line(deque[int]):
@@ -39,15 +39,15 @@ class Namesakes:
         self._ids: dict[tuple[int, str], dict[str, int | _Line]] = {}
         self._watched: set[tuple[int, str, str]] = set()
 
-    def add(self, attributes: JobAttributes, ids: Sequence[int]) -> None:
-        names = self._ids.setdefault((attributes.parent, attributes.user), {})
-        known = names.get(attributes.name)
-        if known is None:
-            names[attributes.name] = ids[0] if len(ids) == 1 else _Line(ids)
-        elif isinstance(known, int):
-            names[attributes.name] = _Line([known, *ids])
-        else:
-            known.extend(ids)
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Add jobs of one user and instance."""
+        names = self._ids.setdefault(_key(jobs[0])[:2], {})
+        for job in jobs:
+            known = names.setdefault(job.name, job.id)
+            if not isinstance(known, int):
+                known.append(job.id)
+            elif known != job.id:
+                names[job.name] = _Line([known, job.id])
 
     def shrink(self) -> None:
         """Free the room of names that are gone."""
@@ -55,23 +55,21 @@ class Namesakes:
 
     def oldest(self, job: Job) -> int:
         """Return the oldest that has the job's name, or the job's own id if none has."""
-        user, name, parent = job.attributes[:3]
+        parent, user, name = _key(job)
         known = self._ids.get((parent, user), {}).get(name, job.id)
         return known if isinstance(known, int) else known[0]
 
     def watch(self, job: Job) -> int:
         """Return what `oldest` does, and have `remove` do so too, while that name is in use."""
-        user, name, parent = job.attributes[:3]
-        self._watched.add((parent, user, name))
+        self._watched.add(_key(job))
         return self.oldest(job)
 
     def is_watched(self, job: Job) -> bool:
-        user, name, parent = job.attributes[:3]
-        return (parent, user, name) in self._watched
+        return _key(job) in self._watched
 
     def remove(self, job: Job) -> int | None:
         """Remove a job that has just ended. Return the oldest that is left, if it is watched."""
-        user, name, parent = job.attributes[:3]
+        parent, user, name = _key(job)
         names = self._ids[parent, user]
         known = names[name]
         if not isinstance(known, int):
@@ -83,3 +81,7 @@ class Namesakes:
         if not names:
             del self._ids[parent, user]
         return None
+
+
+def _key(job: Job) -> tuple[int, str, str]:
+    return job.attributes.parent, job.attributes.user, job.name

@@ -31,7 +31,7 @@ class Describer:
         own = job.attributes
         if last := self._last.get(id(job.request)):
             _, other, duration, traits = last
-            if other is own or (other.user == own.user and other[2:] == own[2:]):  # but for names
+            if other is own or other == own:
                 if job.duration == duration:
                     return traits
                 return Traits({**traits.amounts, "span": _in_order(job.span or inf)}, traits.marks)

@@ -67,7 +67,7 @@ class NodeService:
         path, end = self._lookup.path_to(owner), self._table.end_of(owner)
         return {
             "id": jobid.encode(owner) if owner else None,
-            "name": self._table.active[owner].attributes.name if owner else None,
+            "name": self._table.active[owner].name if owner else None,
             "depth": len(path),
             "path": jobid.encode_all(path),
             "expiration": None if end == inf else end,
@@ -152,7 +152,7 @@ class NodeService:
             slices = inventory.slices if grant.slices else []
             yield {
                 "id": jobid.encode(job),
-                "name": attributes.name,
+                "name": self._table.active[job].name,
                 "user": attributes.user,
                 "cpus": idset.encode(inventory.cpus_of(grant.cores)),
                 "gpus": gpus,

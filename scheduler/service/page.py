@@ -101,7 +101,7 @@ class PageService:
 
         def add(job: Job, phase: str, on: int, size: Size, start: float, end: float) -> None:
             names = tuple(node.name for node in nodes if on >> node.rank & 1) if on else ()
-            about = job.id, job.attributes.name, job.attributes.user, phase, names
+            about = job.id, job.name, job.attributes.user, phase, names
             bars.append(Bar(*about, start, end, size.cores, size.gpus, end - start))
 
         for job, kept in islice(queue.reservations(now).items(), _MOST_RESERVED):

@@ -96,17 +96,17 @@ STATUS_COLUMNS = """
     CASE WHEN coalesce(notes, unheld_urgency, unconfirmed) IS NOT NULL
     THEN json_array(json(CAST(notes AS TEXT)), unheld_urgency, unconfirmed) END
 """
-ATTRIBUTE_COLUMNS = "user, name, submissions.parent, queue, terms"
+ATTRIBUTE_COLUMNS = "user, submissions.parent, queue, terms"
 # The placement of a job on many nodes is large, so it is read by itself.
 JOB_COLUMNS = f"""
     jobspec, uid, tags, notes, {DURATION}, {URGENCY}, unheld_urgency, unconfirmed, state,
     attempt, t_submit, t_run, t_inactive, result, status, reason, usage, summary, nslots, deadline,
-    {ATTRIBUTE_COLUMNS}, ports,
+    name, {ATTRIBUTE_COLUMNS}, ports,
     grants.id, node, rank, CASE WHEN node IS NOT NULL THEN placement END
 """
 ACTIVE_COLUMNS = f"""
     jobs.id, more, jobspec, kind, is_array, state, {DURATION}, {URGENCY}, uid, t_submit, t_run,
-    unconfirmed, memo, attempt, {ATTRIBUTE_COLUMNS},
+    unconfirmed, memo, attempt, name, {ATTRIBUTE_COLUMNS},
     retried, started, has_started, status, result, reason, notes, usage, open_ranks, deadline,
     record, node
 """
@@ -191,17 +191,16 @@ def encode_attributes(attributes: JobAttributes) -> bytes | None:
 
 @lru_cache(maxsize=1024)
 def decode_attributes(
-    user: str, name: str, parent: int, queue: str | None, terms: bytes | None
+    user: str, parent: int, queue: str | None, terms: bytes | None
 ) -> JobAttributes:
     """Decode `ATTRIBUTE_COLUMNS`. Equal attributes mostly share an object."""
     if terms is None:
-        return JobAttributes(user, name, parent, queue, *PLAIN_ATTRIBUTES[4:])
+        return JobAttributes(user, parent, queue, *PLAIN_ATTRIBUTES[3:])
     fields = _DEFAULTS | orjson.loads(terms)
     times, on, *delay = fields["retry"]  # Format 2 has no delay.
     files = [SharedFile(stream=s, number=n, jobs=jobs) for s, n, jobs in fields["shared_files"]]
     return JobAttributes(
         user=user,
-        name=name,
         parent=parent,
         queue=queue,
         nested=fields["nested"],
@@ -304,6 +303,7 @@ def decode_jobs(
 ) -> Iterator[tuple[Job, Memo | None]]:
     """Decode rows of `ACTIVE_COLUMNS`, without dependencies. One jobspec of each kind is parsed."""
     kinds: dict[int, tuple[Request, float | None, bool]] = {}
+    name = ""
     for row in rows:
         first, more, jobspec_id, kind, is_array, state, duration, urgency, uid = row[:9]
         t_submit, t_run, unconfirmed, memo, attempt = row[9:14]
@@ -311,7 +311,8 @@ def decode_jobs(
             jobspec = jobspec_of(jobspec_id)
             kinds[kind] = jobspec.request, jobspec.shell.exit_timeout, jobspec.shell.exit_on_error
         request, exit_timeout, exit_on_error = kinds[kind]
-        attributes = decode_attributes(*row[14:19])
+        attributes = decode_attributes(*row[15:19])
+        name = name if row[14] == name else row[14]  # Equal names mostly share an object.
         for id in range(first, first + more + 1):
             job = Job(
                 id=id,
@@ -325,6 +326,7 @@ def decode_jobs(
                 exit_timeout=exit_timeout,
                 exit_on_error=exit_on_error,
                 t_logged=t_run or t_submit,
+                name=name,
                 attributes=attributes,
                 dependencies=(),
                 state=_STATES[state],
@@ -354,10 +356,10 @@ def job_record(id: int, row: Sequence[Any], placement: list[PlacementView]) -> J
     jobspec_id, uid, tags, notes, duration, urgency, unheld_urgency, unconfirmed = row[:8]
     state, attempt, t_submit, t_run, t_inactive, result, status, reason, usage = row[8:17]
     summary, nslots, deadline = orjson.loads(row[17]), row[18], row[19]
-    attributes = decode_attributes(*row[20:25])
+    name, attributes = row[20], decode_attributes(*row[21:25])
     public: PublicJobFields = {
         "id": jobid.encode(id),
-        "name": attributes.name,
+        "name": name,
         "user": attributes.user,
         "state": state,
         "result": result if state == "INACTIVE" else None,

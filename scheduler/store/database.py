@@ -5,13 +5,13 @@ import logging
 import sqlite3
 import struct
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from skerry.scheduler.host.state_lock import NO_LOCKS, StateLock
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.store.migrations import migrate
+from skerry.scheduler.store.migrations import migrate, pragmas
 from skerry.scheduler.store.reserve import LOG_HEADER, PIECE, Reserve
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,13 @@ class Database(sqlite3.Connection):
             # After a checkpoint, SQLite writes over its log from the start, which needs no space.
             with suppress(sqlite3.OperationalError):
                 self.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
+    def staging(self, *, is_large: bool) -> AbstractContextManager[None]:
+        """Shorten commits that count only once a later one has been made.
+
+        That one flushes them too, or, if they are large, copies them out of the log.
+        """
+        return pragmas(self, {"wal_autocheckpoint": 0} if is_large else {"synchronous": 1})
 
     def reconnect(self) -> None:
         """Make this object, which everyone holds, stand for the file that is now at its path."""

@@ -297,7 +297,7 @@ class Reader:
     def first_entries(self, submitted: Submitted, start: int = 0) -> Iterator[LogEntry]:
         """Yield the first lines of a job's event log, from that one on. They are not stored."""
         t_submit, uid, urgency, jobspec_id, terms = submitted
-        depends = codec.decode_attributes("", "", 0, None, terms).depends
+        depends = codec.decode_attributes("", 0, None, terms).depends
         yield from (usual := submission_entries(t_submit, uid, urgency, depends=depends))[start:]
         sql = "SELECT list FROM dependencies WHERE jobspec = ? AND NOT is_logged"
         if depends and (listed := self._value(sql, jobspec_id)):

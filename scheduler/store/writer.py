@@ -19,6 +19,7 @@ from skerry.scheduler.store.reader import STAGED
 from skerry.scheduler.store.rows import FIRST, IN_SPANS, IS_ACTIVE, LAST, as_json, as_spans
 
 _ROWS_A_STATEMENT = 100  # Old versions of SQLite bind 999 values at most.
+_SMALL = 4096  # bytes, which are quicker to copy than to find an adapter for
 _MEMBERS_A_ROW = 1000  # To read one member's values is to decode its whole row.
 
 _SUBMISSION = "(?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, ''))"
@@ -77,9 +78,8 @@ class Writer:
     def add_jobspecs(self, rows: Iterable[tuple[int, bytes, bytes]]) -> None:
         """Add jobspecs, each as an id, a summary and a document."""
         # sqlite3 searches for an adapter each time it binds bytes, but not for a bytearray.
-        self._insert(
-            "jobspecs", "(?, ?, ?)", ((id, bytearray(a), bytearray(b)) for id, a, b in rows)
-        )
+        bound = [(id, bytearray(a), bytearray(b) if len(b) < _SMALL else b) for id, a, b in rows]
+        self._insert("jobspecs", "(?, ?, ?)", bound)
 
     def add_templates(
         self, firsts: Iterable[tuple[Job, int, int]], kind_of: Callable[[Job], int]
@@ -88,14 +88,13 @@ class Writer:
         rows, kinds = list[tuple[object, ...]](), dict[tuple[int, float | None, bool], int]()
         last, terms = None, tuple[str | bytes, ...]()
         for job, number, submission in firsts:
-            attributes = job.attributes
-            if (all_but_names := attributes[2:]) != last:
-                encoded = codec.encode_attributes(attributes.renamed(""))  # for its cache's sake
-                last, terms = all_but_names, (attributes.queue or "", encoded or "")
+            if job.attributes is not last:
+                last = job.attributes
+                terms = last.queue or "", codec.encode_attributes(last) or ""
             key = id(job.request), job.exit_timeout, job.exit_on_error  # Hashing a request is slow.
             if (kind := kinds.get(key)) is None:
                 kind = kinds[key] = kind_of(job)
-            own = job.id, job.id + number - 1, submission, kind, job.duration, attributes.name
+            own = job.id, job.id + number - 1, submission, kind, job.duration, job.name
             rows.append(own + terms)
         self._insert("templates", _TEMPLATE, rows)
 

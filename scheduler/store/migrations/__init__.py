@@ -5,7 +5,7 @@ To change the schema, raise SCHEMA_VERSION and add N.sql. A released step never 
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
@@ -44,7 +44,7 @@ def migrate(connection: sqlite3.Connection, name: Path | str) -> bool:
     if found == to:
         return False
     try:
-        with _tuned(connection), connection:
+        with pragmas(connection, _SETTINGS), connection:
             connection.execute("BEGIN")
             for version in range(found + 1, to + 1):
                 for statement in _statements(version):
@@ -83,10 +83,11 @@ def _report(progress: Iterator[tuple[int, int]], name: Path | str, version: int)
 
 
 @contextmanager
-def _tuned(connection: sqlite3.Connection) -> Iterator[None]:
-    usual = {name: connection.execute(f"PRAGMA {name}").fetchone()[0] for name in _SETTINGS}
+def pragmas(connection: sqlite3.Connection, settings: Mapping[str, int]) -> Iterator[None]:
+    """Change some of SQLite's settings for a while."""
+    usual = {name: connection.execute(f"PRAGMA {name}").fetchone()[0] for name in settings}
     try:
-        for name, value in _SETTINGS.items():
+        for name, value in settings.items():
             connection.execute(f"PRAGMA {name} = {value}").fetchall()
         yield
     finally:

@@ -61,8 +61,10 @@ class Bench:
         terms = PLAIN_ATTRIBUTES._replace(
             **{key: options.pop(key) for key in JobAttributes._fields if key in options}
         )
+        name = options.pop("name", "")
         wanted = request(wanted, **options) if isinstance(wanted, str) else wanted
         job = plain_job(next(self._ids), wanted, duration, self.now, urgency, attributes=terms)
+        job.name = name
         job.dependencies = [Dependency(scheme, getattr(on, "id", on)) for scheme, on in after]
         self._runs_for[job] = runs_for or duration or inf
         return job

@@ -352,7 +352,8 @@ def test_any_history_keeps_its_books_when_every_step_takes_a_turn(monkeypatch):
         assert not table.arriving
         assert not any(each.intakes for each in (table.top, *table.nested.values()))
         for job in table.active.values():
-            alike = (j.id for j in table.active.values() if j.attributes[:3] == job.attributes[:3])
+            own = job.name, job.attributes[:2]
+            alike = (j.id for j in table.active.values() if (j.name, j.attributes[:2]) == own)
             assert table.dependencies.namesakes.oldest(job) == min(alike)
 
     monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)

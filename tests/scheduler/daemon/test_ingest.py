@@ -63,7 +63,7 @@ def test_nobody_sees_the_pieces_and_a_small_submission_goes_first(in_process):
     assert small < ids[0] < ids[-1] < rig.submit()
     rig.restart(kill=True)
     jobs = list(map(rig.store.reader.job, ids))
-    assert [job.attributes.name for job in jobs] == [f"n{n}" for n in range(COUNT)]
+    assert [job.public["name"] for job in jobs] == [f"n{n}" for n in range(COUNT)]
     assert jobs[0].public["t_submit"] >= rig.store.reader.job(small).public["t_submit"]
     for job in ids:
         rig.nodes.end(job)

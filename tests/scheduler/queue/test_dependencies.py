@@ -137,7 +137,7 @@ def test_the_oldest_namesake_is_known_in_whatever_order_jobs_end():
             options = {"name": rng.choice("ab"), "urgency": 0}
             bench.submit_all(*(bench.job(ONE, **options) for _ in range(rng.choice([1, 1, 3]))))
         for job in bench.waiting:
-            oldest = min(each.id for each in bench.waiting if each.attributes == job.attributes)
+            oldest = min(each.id for each in bench.waiting if each.name == job.name)
             assert bench.table.dependencies.namesakes.oldest(job) == oldest
 
 

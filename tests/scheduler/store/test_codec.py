@@ -13,7 +13,6 @@ from skerry.scheduler.store.codec import decode_attributes, encode_attributes
 # A new attribute must be given a value here, and so must be stored.
 UNUSUAL = JobAttributes(
     user="ada",
-    name="train",
     parent=7,
     queue="long",
     nested=True,
@@ -31,7 +30,7 @@ UNUSUAL = JobAttributes(
 
 
 def decoded(attributes, terms):
-    return decode_attributes(*attributes[:4], terms)
+    return decode_attributes(*attributes[:3], terms)
 
 
 def test_every_attribute_comes_back_as_it_was_stored():

@@ -47,9 +47,8 @@ def complicate(history, jobs, ties):
     for position, job in enumerate(jobs):
         job.urgency = urgency
         may_yield = "together" not in ties and not job.attributes.nested and rng.random() < 0.2
-        job.attributes = job.attributes._replace(
-            name=rng.choice("abc"), preemptible_after=0.0 if may_yield else None
-        )
+        job.name = rng.choice("abc")
+        job.attributes = job.attributes._replace(preemptible_after=0.0 if may_yield else None)
         others = [*bench.core.active, *bench.outcomes]
         choices = [("begin-time", bench.now + rng.choice([-5, 20]))]
         choices += [(rng.choice(SCHEMES), rng.choice(others))] * 2 if others else []
@@ -86,9 +85,7 @@ def live(seed, seen):
                 assert trial.status == ("unsatisfiable" if has_failed else "busy")
                 truth = json.dumps(job.reason if has_failed else bench.why(job))
                 for number, other in enumerate(jobs, 1):
-                    truth = truth.replace(
-                        name(other), f"jobspec {number} ({other.attributes.name})"
-                    )
+                    truth = truth.replace(name(other), f"jobspec {number} ({other.name})")
                 assert trial.reason == json.loads(truth)
             seen[trial.reason["code"] if trial.reason else "fits", trial.status] += 1
 
