@@ -81,7 +81,7 @@ class Case:
 def faults(evidence):
     case = Case(evidence)
     checks = none_lost, in_order, none_run_twice, true_attempts, true_results, true_placements
-    checks += successors_in_order, few_in_doubt
+    checks += successors_in_order, few_in_doubt, true_limits
     checks += none_held_twice, whole_output, nodes_return, nothing_crashes, nothing_left
     return [fault for check in checks for fault in dict.fromkeys(check(case, evidence))]
 
@@ -242,6 +242,13 @@ def true_results(_, evidence):
             yield f"{id} ended as {code} after the attempts {codes}: {plan}"
         elif any(job[field] != job["attempts"][-1][field] for field in ("result", "exit_code")):
             yield f"{id} did not end as its last attempt did"
+
+
+def true_limits(_, evidence):
+    for job in (job for job in evidence.jobs if job["id"] in evidence.acknowledged):
+        least = evidence.acknowledged[id := job["id"]].limit + evidence.added[id]
+        if not -_CLOCK_SLACK < job["duration"] - least < evidence.in_doubt[id] + _CLOCK_SLACK:
+            yield f"{id} has a time limit of {job['duration']} s, and was given {least} s"
 
 
 def true_placements(case, evidence):

@@ -57,8 +57,10 @@ class Line(NamedTuple):
 class Evidence:
     blows: list[Blow]
     trace: list[Line]
-    acknowledged: dict[str, Plan]  # This and the next five are the client's.
+    acknowledged: dict[str, Plan]  # This and the next seven are the client's.
     cancels: dict
+    added: dict
+    in_doubt: dict
     replays: list
     looks: list
     steps: dict
@@ -233,7 +235,8 @@ def _gather(machines, client, work, blows, nodes):
     return Evidence(
         blows,
         [Line(float(t), kind, id, int(n), int(k), at, x) for t, kind, id, n, k, at, *x in lines],
-        *(client.acknowledged, client.cancels, client.replays, client.looks, client.steps),
+        *(client.acknowledged, client.cancels, client.added, client.in_doubt),
+        *(client.replays, client.looks, client.steps),
         *(list(client.outages), jobs, grants, resources, nodes),
         {machine.name: machine.exits for machine in machines},
         [*left, *(str(path) for machine in machines for path in machine.litter())],

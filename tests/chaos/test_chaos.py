@@ -136,6 +136,10 @@ def ignore_a_cancel(evidence, job, _):
     evidence.cancels[job["id"]] = "CLEANUP"
 
 
+def add_time_twice(evidence, job, _):
+    job["duration"] += evidence.in_doubt[job["id"]] + 0.25
+
+
 def never_end(_, job, __):
     job["state"] = "SCHED"
 
@@ -206,6 +210,7 @@ FAULTS = {
     blame_an_agent_for_a_stalled_daemon: "({'code': 'node_lost'",
     charge_a_full_disk_to_a_job: "({'code': 'exec'",
     ignore_a_cancel: "was canceled in CLEANUP",
+    add_time_twice: "has a time limit of",
     never_end: "never ended",
     see_other_gpus: "saw GPUs 9",
     run_unpinned: "ran on CPUs",

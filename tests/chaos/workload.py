@@ -18,6 +18,7 @@ FOR_EVER, LONG = -1, 100  # beats; the latter outlast a node's grace
 _BACKLOG = 20  # active jobs: enough that some always wait, and few enough to drain quickly
 _SWEEP, _SWEEP_PAUSE = 100, 1  # jobs, which are so short that they are sent ahead; and seconds
 SWEEP_WIDTH = 2  # how many of them run at once
+_ADDED = 0.25  # seconds by which a limit is extended, which add up without rounding
 _FILES = {"input": {"mode": 0o100644, "encoding": "utf-8", "data": "It takes a block."}}
 
 
@@ -92,6 +93,8 @@ class Client:
     def __init__(self, head, cwd, random):
         self.acknowledged = {}  # plans by job id, in order
         self.cancels = {}  # by job id, the state that the reply showed
+        self.added = Counter()  # by job id, the seconds that replies have said were added
+        self.in_doubt = Counter()  # the same, for which a job had ended before a repeat's reply
         self.replays = []  # the ids of a submission, and those given when it was sent again
         self.looks = []  # at the active jobs: when each was asked for, and when answered
         # By job, the last look that found it at each step: 2n - 1 in attempt n, 2n after it.
@@ -126,6 +129,8 @@ class Client:
                 self.cancel(random.choice(active)["id"])
             if ahead and random.random() < 0.2:
                 self.cancel(random.choice(ahead))
+            if running := [job["id"] for job in active if job["state"] == "RUN"]:
+                self._meddle(random.choice(running))
             if self._sent and random.random() < 0.05:
                 key, path, body, ids = random.choice(self._sent)
                 self.replays.append((ids, self._post(key, path, body)))
@@ -153,6 +158,20 @@ class Client:
     def cancel(self, job):
         reply = self.ask("POST", f"/v1/jobs/{job}/cancel")
         self.cancels.setdefault(job, json.loads(reply)["state"])
+
+    def _meddle(self, job):
+        """Now and then, signal the job harmlessly, or extend it with a request that comes twice."""
+        draw, body = self._random.random(), {"ids": [job]}
+        if draw < 0.05:
+            self.ask("POST", "/v1/jobs/signal", json.dumps(body | {"signal": "CONT"}))
+        elif draw < 0.15 and job in self.acknowledged and self.acknowledged[job].limit:
+            body, key = json.dumps(body | {"duration": f"+{_ADDED}s"}), f"{len(self.looks)}"
+            replies = [
+                self.ask("POST", "/v1/jobs/update", body, {"Idempotency-Key": key})
+                for _ in range(2)
+            ]
+            is_sure = any(json.loads(reply)["updated"] for reply in replies)
+            (self.added if is_sure else self.in_doubt)[job] += _ADDED
 
     def active(self):
         asked, jobs = now(), self.get("/v1/jobs?state=active&limit=1000")["jobs"]

@@ -143,6 +143,8 @@ class History:
             bench.cancel(job)
         elif draw < 0.78:
             bench.change(job, **rng.choice([{"urgency": rng.choice([0, 16, 20])}, {"duration": 9}]))
+        elif draw < 0.82:
+            bench.retime(job, rng.choice([0, 10, 30, 60]))
         elif draw < 0.88 and (running := [job for job in bench.running if job.open_ranks]):
             self._disturb(rng.choice(sorted(running, key=attrgetter("id"))))
         elif draw < 0.9:

@@ -58,6 +58,18 @@ def instance(daemon, flux, monkeypatch):
     return job
 
 
+def test_a_job_is_signaled_and_canceled_with_fluxs_options(daemon, flux, instance):
+    job = flux("submit sh -c 'trap \"echo poked\" USR1; echo up; while :; do sleep 9; done'")[
+        1
+    ].strip()
+    eventually(lambda: daemon.stdout(job))
+
+    assert flux(f"job kill --signal=SIGUSR1 {job}") == (0, "", "")
+    eventually(lambda: "poked" in daemon.stdout(job))
+    assert flux(f"cancel -m 'it has saved' {job}") == (0, "", "")
+    assert daemon.wait(job)["reason"]["message"].endswith(": it has saved")
+
+
 def recorded(case):
     """A command line, and what Flux wrote for it."""
     index = needs.shared("flux-cli/index.tsv").read_text()
@@ -192,7 +204,7 @@ def test_listings_have_flux_shape(daemon, flux, instance):
     ("line", "code", "named"),
     [
         ("kvs get a", 1, "`flux kvs` is not supported"),
-        ("job kill f2", 1, "`flux job kill` is not supported"),
+        ("job raise f2", 1, "`flux job raise` is not supported"),
         ("mini alloc", 1, "`flux mini alloc` is not supported"),
         ("run --add-file=x true", 2, "--add-file"),
         ("run -n2 --tasks-per-node=2 true", 2, "cannot go with -n"),

@@ -4,6 +4,8 @@ from collections import Counter
 from itertools import count
 from math import inf
 
+from pytest import approx
+
 from skerry.jobspec import jobid
 from skerry.scheduler.core.core import Core
 from skerry.scheduler.core.fit import DryRun
@@ -16,6 +18,7 @@ from skerry.scheduler.model.events import (
     JobCanceled,
     JobChanged,
     JobsSubmitted,
+    LimitChanged,
     NodeLost,
     NodeWentDown,
     PartEnded,
@@ -82,6 +85,9 @@ class Bench:
     def change(self, job, **changes):
         self.tell(JobChanged(job.id, self.now, 0, **changes))
 
+    def retime(self, job, duration):
+        self.tell(LimitChanged(job.id, self.now, duration))
+
     def fail(self, job, kind):
         self.tell(PartFailed(open_parts(job)[0], self.now, kind, "it was made to fail"))
         self.finish(job, status=15)
@@ -125,6 +131,9 @@ class Bench:
             commands += self.tell(*(PartStarted(open_parts(job)[0], self.now) for job in started))
         for instance in self.table.top, *self.table.nested.values():
             self._check_books(instance.scheduler.resources)
+        for owner, instance in self.table.nested.items():
+            end = approx(self.table.end_of(owner))
+            assert all(job.deadline == end for job in instance.running() if job.state == "RUN")
         return commands
 
     def run_until(self, moment):

@@ -54,6 +54,8 @@ class History:
             bench.finish(rng.choice(running), status=rng.choice([0, 0, 256]))
         elif draw < 0.8:
             bench.cancel(job)
+        elif draw < 0.83:
+            bench.retime(job, rng.choice([0, 20, 200]))
         elif draw < 0.88:
             bench.change(job, urgency=rng.choice([0, 4, 16, 20]))
         elif draw < 0.9:

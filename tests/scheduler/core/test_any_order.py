@@ -45,8 +45,14 @@ class Disorder:
     def some_events(self):
         rng, now, rank = self.rng, self.bench.now, self.rng.randrange(3)
         draw, job = rng.random(), rng.choice([0, *self.bench.core.active])
-        if draw < 0.75 and self.parts:
+        if draw < 0.68 and self.parts:
             return [self.report()]
+        if draw < 0.75:
+            limit = rng.choice([0, 9, 90])
+            return [
+                events.LimitChanged(job, now, limit, "key"),
+                events.JobSignaled(job, now, 0, 10),
+            ]
         if draw < 0.82:
             return [events.JobCanceled(job, now, 0, "root")] * rng.randint(1, 2)
         if draw < 0.87:

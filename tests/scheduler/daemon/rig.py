@@ -45,6 +45,7 @@ class ScriptedNodes(Runner):
         self.calls = []
         self.running = set()  # of PartKeys
         self.launches = {}  # each job's latest, for its first node
+        self.limits = {}  # each job's latest `TimeLimit`
         self.unconfirmed_ends = {}
         self.lines = []  # that it was to append to users' files
         self._rig, self._report = rig, None
@@ -96,6 +97,9 @@ class ScriptedNodes(Runner):
 
     def stop(self, part, how=USUAL_HALT):
         self._note("stop", part.job)
+
+    def set_limit(self, part, limit):
+        self.limits[part.job] = limit
 
     def forget(self, part):
         self._note("forget", part.job)

@@ -140,6 +140,8 @@ class Shepherd(Runner):
         self.starts = Counter()  # by part
         self.launches = {}  # of the parts that run
         self.reports = {}  # by part, until it is forgotten
+        self.limits = {}  # the latest seconds, by part
+        self.signals = []  # that it has sent
         self.files = {}  # users' texts, by path
         self._state, self._time = state, time
         self._report = None
@@ -188,6 +190,13 @@ class Shepherd(Runner):
         # A frozen part is killed at once, or it would go on when it thaws.
         seconds = STOPPING if part in self.working() else 0
         self._time.loop.call_later(seconds, self.end, part, int(signal.SIGTERM))
+
+    def set_limit(self, part, limit):
+        self.limits[part] = limit.seconds
+
+    async def signal(self, deliveries):
+        self.signals += [each.signal for each in deliveries if each.signal]
+        return {}
 
     def forget(self, part):
         self.reports.pop(part, None)

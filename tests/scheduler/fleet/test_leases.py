@@ -80,6 +80,20 @@ def test_a_stalled_daemon_costs_no_job_and_none_of_its_time_limit(tmp_path):
         ]
 
 
+def test_a_job_that_its_owner_has_stopped_stays_so_through_a_lapse_of_its_lease(tmp_path):
+    with fleet_in(tmp_path, *IMPATIENT) as fleet:
+        daemon, _ = fleet.daemon, fleet.join(["n1"], *REHEARSE)
+        (job, pid), (_, other) = (start(daemon, "exec sleep 600", retries=1) for _ in range(2))
+        assert daemon.cli("kill", "-s", "STOP", job["id"]).returncode == 0
+        with stopped(daemon.process.pid):
+            eventually(lambda: is_frozen(other))
+        eventually(lambda: not is_frozen(other))
+
+        assert is_frozen(pid)
+        eventually(lambda: daemon.cli("kill", "-s", "CONT", job["id"]).returncode == 0)
+        assert not is_frozen(pid)
+
+
 def test_a_retry_never_overlaps_a_job_behind_a_firewall_that_refuses(tmp_path):
     needs.root()
     nft, beats = needs.program("nft"), tmp_path / "beats"

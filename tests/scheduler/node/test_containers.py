@@ -15,7 +15,7 @@ from skerry.jobspec.builder import build
 from tests import needs
 from tests.daemon import Daemon, eventually
 from tests.scheduler.discovery.fake_nvml import FakeDriver, gpu, mig_slice
-from tests.scheduler.fleet.rig import fleet_in
+from tests.scheduler.fleet.rig import fleet_in, is_frozen
 from tests.scheduler.node import runtimes
 from tests.scheduler.node.rig import require
 from tests.scheduler.node.runtimes import IMAGE
@@ -307,3 +307,20 @@ def test_dockers_client_asks_for_the_jobs_gpus_by_uuid_and_for_removal(serve, tm
             method, removed, _ = requests[-1]
             assert method == "DELETE"
             assert f"/containers/{path.partition('name=')[2]}?force=1" in removed
+
+
+def test_a_signal_reaches_into_a_container_and_so_do_stop_and_cont(daemon, tmp_path):
+    script = "trap 'echo poked' USR1; echo up; while :; do sleep 100 & wait; done"
+    job = daemon.submit(boxed(script, tmp_path))["id"]
+    eventually(lambda: daemon.stdout(job))
+    processes = daemon.get(f"/v1/jobs/{job}/processes").json()["processes"]
+    (pid,) = (each["pid"] for each in processes if each["command"] == "sh")
+
+    for name in "STOP", "CONT", "USR1":
+        assert daemon.cli("kill", "-s", name, job).returncode == 0
+        eventually(lambda name=name: is_frozen(pid) == (name == "STOP"))
+
+    eventually(lambda: "poked" in daemon.stdout(job))
+    assert daemon.cli("kill", "-s", "STOP", job).returncode == 0
+    daemon.cancel(job)
+    assert daemon.wait(job)["exit_code"] == 143
