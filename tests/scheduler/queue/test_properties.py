@@ -78,12 +78,22 @@ def test_backfill_never_delays_the_first_reservation_whether_or_not_anyone_looks
         assert [job for job, start in promised.items() if starts[job] > start] == []
 
 
-@pytest.mark.parametrize("seed", [29, 52, 76, 145])  # In these, new reservations would be later.
+@pytest.mark.parametrize("seed", [29, 52, 76, 145])
 def test_a_backfilled_job_delays_none_of_many_reservations(seed):
     rng, bench = random.Random(seed), Bench(copies(machine(6, 2), 3), "hybrid")
     requests = [*(f"slot>core[{cores}]" for cores in (1, 2, 3, 5)), "slot>(core,gpu)"]
     requests += "slot>(core[2],gpu[2])", "node[2]>slot>core", "node[2]>slot>core[4]"
     requests += "slot>node", "slot[4]>core[2]"
+    submit_and_delay_none(bench, requests, rng)
+
+
+def test_reservations_are_kept_after_a_backfilled_start_if_new_ones_would_be_later():
+    rng = random.Random(82)  # one history in a hundred or so
+    bench = Bench(any_cluster(rng), "hybrid")
+    submit_and_delay_none(bench, requests_that_fit(bench, rng), rng)
+
+
+def submit_and_delay_none(bench, requests, rng):
     for _ in range(25):
         bench.run_until(bench.now + rng.choice([0, 0, 1, 3]))
         before = dict(bench.scheduler.view.reservations(bench.now))
