@@ -41,7 +41,6 @@ _FED = _WHOLE - _UNFED
 _GPUS_PER_WHOLE_NODE_JOB = 2048
 _MOST_PERCENT_TOGETHER = 60  # of the held GPUs. At half, the mix still packs better than the order.
 _SCARCE = 2**2  # Empty nodes then have half of the free GPUs at most; see `_scarcity`.
-_MOST_PERCENT_AHEAD = 2  # by which the held part of the cores may lead that of the GPUs
 _REMEMBERED = 4096  # of kinds, stocks and worths, at about 300 bytes each
 
 
@@ -155,8 +154,7 @@ class Mix:
         held = self._gpus - self._unheld
         if 100 * self._together > _MOST_PERCENT_TOGETHER * held:
             return True
-        lead = self._held_cores * self._gpus - held * self._cores
-        return 100 * lead > _MOST_PERCENT_AHEAD * self._gpus * self._cores
+        return self._held_cores * self._gpus > held * self._cores
 
     def count(self, grant: Grant, times: int, before: FreeResources, after: FreeResources) -> None:
         """Count a grant on so many GPU nodes that are alike. A release is negative."""
