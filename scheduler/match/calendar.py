@@ -49,28 +49,15 @@ _NOTHING = Reservation(inf, inf, inf, 0, exactly=Allocation(()))
 _Key = TypeVar("_Key")
 
 
-class _Caches:
-    """What outlasts a table. A copy of the calendar over the same state shares it."""
-
-    def __init__(self, reserver: Reserver) -> None:
-        self.reserver = reserver
-        self.views: dict[int, Unreserved] = {}  # by how many reservations are met
-
-    def outdate(self, ranks: list[int]) -> None:
-        self.reserver.outdate(ranks)
-        if self.views:
-            nodes = to_mask(ranks)
-            for view in self.views.values():
-                view.stale |= nodes
-
-
 class Calendar:
     """The running jobs' expected ends, and the reservations that follow from them."""
 
     def __init__(self, matcher: Matcher, state: State) -> None:
         self._matcher, self._state = matcher, state
-        self._caches = _Caches(Reserver(matcher, state))
-        self._running = Running(state, self._caches.outdate)
+        # These three outlast a table. A copy of the calendar over the same state shares them.
+        self._running = Running(state)
+        self._reserver = Reserver(matcher, self._running)
+        self._views: dict[int, Unreserved] = {}  # by how many reservations are met
         self._open_ended = OpenEnded(matcher, state)
         self._table: ReservationTable | None = None
         self._search: tuple[int, Search] | None = None  # the job for which one has paused
@@ -127,8 +114,8 @@ class Calendar:
         """
         twin = copy(self)
         if state is not self._state:
-            twin._state, twin._caches = state, _Caches(self._caches.reserver.copy(state))
-            twin._running = self._running.copy(state, twin._caches.outdate)
+            twin._state, twin._running, twin._views = state, self._running.copy(state), {}
+            twin._reserver = self._reserver.copy(twin._running)
         twin._open_ended = self._open_ended.copy(state)
         twin._table = self._table and self._table.copy(twin._running)
         twin._search = twin._paused_end = None
@@ -222,7 +209,7 @@ class Calendar:
 
     def effort_for_first(self, request: Request) -> float:
         """Return about what effort the request would take as the first to be reserved."""
-        return self._caches.reserver.effort_for_first(request, self._running, self._open_ended)
+        return self._reserver.effort_for_first(request, self._open_ended)
 
     def horizon(
         self, waiting: Iterable[tuple[Request, float]], now: float, end: float, budget: float
@@ -233,7 +220,7 @@ class Calendar:
         """
         if not (table := self._valid_table()) or not table.starts:
             return NOW
-        reserver, horizon, limit = self._caches.reserver, inf, self._running.effort + budget
+        reserver, horizon, limit = self._reserver, inf, self._running.effort + budget
         for request, duration in waiting:
             search = reserver.not_before(table, request, now, duration or inf, end)
             try:
@@ -274,8 +261,9 @@ class Calendar:
         """
         table, limit = self._current_table(), self.effort + tally.choices + budget
         if self._search is None or self._search[0] != job:
-            search = self._caches.reserver.search
-            self._search = job, search(table, self._open_ended, job, request, now, duration or inf)
+            span = duration or inf
+            search = self._reserver.search(table, self._open_ended, job, request, now, span)
+            self._search = job, search
         try:
             while self.effort + tally.choices < limit:
                 next(self._search[1])
@@ -302,7 +290,7 @@ class Calendar:
         if single is None or single.count.min != single.count.max:
             view.refresh(table, nodes | 1 << self._state.cluster_index.pool_rank)
             return self._matcher.match(request, view.state, among, mix)
-        portion = self._caches.reserver.portion_of(single.chunk)
+        portion = self._reserver.portion_of(single.chunk)
         most = compiled.fewest_nodes + _CHOICE_OF_NODES
         # The nodes that the mix prefers may be far from the first in line.
         best = to_mask(grant.rank for grant in unhindered.grants)
@@ -319,14 +307,14 @@ class Calendar:
 
     def _view_until(self, table: ReservationTable, end: float, budget: float = inf) -> Unreserved:
         """Return the view for a job that would end then. The table must have a reservation."""
-        met, views = -1, self._caches.views
+        met, views = -1, self._views
         # Only a reservation's start takes anything away, so look no further than the last one.
         if end != inf:
             met = bisect_left(table.starts, end)
             end = nextafter(table.starts[met - 1], inf) if met else nextafter(NOW, inf)
         view = views.pop(met) if met in views else None
         if view is None or view.state.outages is not self._state.outages:
-            view = Unreserved(self._state)
+            self._running.followers.add(view := Unreserved(self._state))
         views[met] = view
         if len(views) > _VIEWS:  # The one that was used longest ago goes.
             del views[next(iter(views))]

@@ -141,7 +141,7 @@ class Composite:
     def may_fit(self, capacities: Capacities, among: int | None) -> bool:
         """Return False if some part lacks room."""
         among = self.allowed if among is None else among & self.allowed
-        if next(self.overall_shortfalls(capacities.index, among), None):
+        if self._lacks_in_all(capacities.index, among):
             return False
         return self.suffices(self.root, 1, self.top.region, capacities, among)
 
@@ -182,8 +182,8 @@ class Composite:
         pools = index.free[self.cluster_index.pool_rank]
         return sum(max(pools.pool(vertex), 0) for vertex in self.pools_in(kind, region))
 
-    def overall_shortfalls(self, index: Index, among: int) -> Iterator[tuple[str, int, int]]:
-        """Yield each (resource, wanted, available) of which the chunks together want too much."""
+    def _lacks_in_all(self, index: Index, among: int) -> bool:
+        """Return whether the chunks together want more of something than is free."""
         wanted: Counter[str] = Counter()
         buckets = hosts = 0
         for need, count in self.demands:
@@ -199,8 +199,10 @@ class Composite:
         for bucket in ascending(buckets & index.filled):
             counts = index.grid.counts[bucket]
             size = (index.nodes[bucket] & among & hosts).bit_count()
-            free.update(node=size, gpu=size * counts.gpus, core=size * counts.cores)
-        return ((kind, count, free[kind]) for kind, count in wanted.items() if count > free[kind])
+            free["node"] += size
+            free["gpu"] += size * counts.gpus
+            free["core"] += size * counts.cores
+        return any(count > free[kind] for kind, count in wanted.items())
 
     def _compile(self, needs: Needs, times: int) -> Needs:
         """Make the chunks, and order the needs choosiest first, so that one attempt often does."""

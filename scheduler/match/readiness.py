@@ -27,8 +27,12 @@ class Readiness:
     will be once every time limit has passed.
     """
 
-    def __init__(self, portion: Portion, count: Count, hosts: int, *, has_starts: bool) -> None:
-        self.portion, self.count, self.hosts = portion, count, hosts
+    def __init__(
+        self, running: Running, portion: Portion, count: Count, *, has_starts: bool
+    ) -> None:
+        self._running, self.portion, self.count = running, portion, count
+        hosts = portion.hosts & ~running.state.outages.nodes
+        running.followers.add(self)
         self.stale = set(ascending(hosts))
         self._has_starts, self._limit = has_starts, count.largest(1 << 62)
         self._gains: dict[int, _Gains] = dict.fromkeys(self.stale, ())
@@ -50,9 +54,9 @@ class Readiness:
     def outdate(self, ranks: list[int]) -> None:
         self.stale |= self._gains.keys() & ranks
 
-    def refresh(self, running: Running, node_at: Callable[[int], NodeTimeline]) -> Iterator[None]:
+    def refresh(self, node_at: Callable[[int], NodeTimeline]) -> Iterator[None]:
         """Bring the stale nodes up to date, with pauses."""
-        effort = self.effort_on_node(self.portion)
+        running, effort = self._running, self.effort_on_node(self.portion)
         while count := min(len(self.stale), BATCH // 4):
             self._refresh([self.stale.pop() for _ in range(count)], node_at)
             self._seek()  # A little each time, as one long way could not pause.

@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterator
 from functools import lru_cache
 from math import inf, nextafter
 
-from skerry.jobspec.count import Count
 from skerry.jobspec.idset import to_mask
 from skerry.jobspec.model import Request
 from skerry.scheduler.match.bits import lowest
@@ -22,7 +21,7 @@ from skerry.scheduler.match.open_ended import OpenEnded, repack_reservation, swa
 from skerry.scheduler.match.readiness import Readiness
 from skerry.scheduler.match.reservation_table import Reservation, ReservationTable
 from skerry.scheduler.match.running import Running
-from skerry.scheduler.match.state import ReadOnlyState, State
+from skerry.scheduler.match.state import State
 from skerry.scheduler.model.allocation import Allocation, Grant
 
 Search = Generator[None, None, Reservation | None]
@@ -39,29 +38,20 @@ _WIDE_NODES, _WIDE_PART = 4, 256
 class Reserver:
     """The searches for a reservation. Its caches change no answer."""
 
-    def __init__(self, matcher: Matcher, live: ReadOnlyState) -> None:
-        self._matcher, self._live = matcher, live
+    def __init__(self, matcher: Matcher, running: Running) -> None:
+        self._matcher, self._running, self._live = matcher, running, running.state
         self.portion_of = lru_cache(_PORTIONS)(Portion)
         self._readiness: Readiness | None = None  # for the wide job that was last first in line
-        self._outages = live.outages
+        self._outages = self._live.outages
 
-    def copy(self, live: ReadOnlyState) -> "Reserver":
-        twin = Reserver(self._matcher, live)
+    def copy(self, running: Running) -> "Reserver":
+        twin = Reserver(self._matcher, running)
         twin.portion_of = self.portion_of
         return twin
 
-    def outdate(self, ranks: list[int]) -> None:
-        if self._readiness:
-            self._readiness.outdate(ranks)
-
-    def _is_wide(self, compiled: CompiledRequest) -> bool:
-        """Return whether the request is of one chunk, and takes much of the cluster."""
-        least = max(_WIDE_NODES, len(self._live.cluster.nodes) // _WIDE_PART)
-        return compiled.fewest_nodes >= least and single_of(compiled) is not None
-
-    def effort_for_first(self, request: Request, running: Running, open_ended: OpenEnded) -> float:
+    def effort_for_first(self, request: Request, open_ended: OpenEnded) -> float:
         """Return about what effort the request would take as the first to be reserved."""
-        compiled, (changed, effort) = self._matcher.compile(request), running.behind
+        compiled, (changed, effort) = self._matcher.compile(request), self._running.behind
         if not isinstance(compiled, CompiledRequest):
             return 0
         by_matching = compiled.fewest_nodes * _EFFORT_OF_MATCHING
@@ -84,7 +74,7 @@ class Reserver:
     ) -> Search:
         """Search for the next reservation. There is none if too little is in service."""
         compiled = self._matcher.compile(request)
-        yield from table.running.catch_up()
+        yield from self._running.catch_up()
         if not isinstance(compiled, CompiledRequest):
             return None
         single = single_of(compiled)
@@ -113,7 +103,7 @@ class Reserver:
         Any that is after `end` will do.
         """
         compiled = self._matcher.compile(request)
-        table.running.effort += _EFFORT_OF_BOUNDING
+        self._running.effort += _EFFORT_OF_BOUNDING
         for chunk, count in compiled.demands if isinstance(compiled, CompiledRequest) else ():
             portion = self.portion_of(chunk)
             for each in table.precedents.of(portion, duration):
@@ -129,20 +119,21 @@ class Reserver:
         self, table: ReservationTable, compiled: CompiledRequest, now: float, duration: float
     ) -> Search:
         """Search for a request of one chunk. A wide one that has no start may get a claim."""
-        single, running = single_of(compiled), table.running
+        single, running, is_wide = single_of(compiled), self._running, self._is_wide(compiled)
         assert single, "only equal units can be counted"
         portion, count = self.portion_of(single.chunk), single.count
-        is_wide = self._is_wide(compiled)
         if is_wide and not table.reservations:
-            readiness = self._first_readiness(single)
-            yield from readiness.refresh(running, table.node)
+            kept = self._kept_for(single)
+            readiness = kept or Readiness(running, portion, count, has_starts=True)
+            self._readiness, self._outages = readiness, self._live.outages
+            yield from readiness.refresh(table.node)
             found, table.is_first_wide = readiness.choose(), True
         else:
             openings = yield from table.openings(portion, now, duration)
             found = yield from openings.earliest(count)
             if not found and is_wide and portion.is_counted_everywhere:
-                readiness = self._new_readiness(portion, count, has_starts=False)
-                yield from readiness.refresh(running, table.node)
+                readiness = Readiness(running, portion, count, has_starts=False)
+                yield from readiness.refresh(table.node)
                 found = readiness.choose()
         if found is None:
             return None
@@ -192,21 +183,15 @@ class Reserver:
             yield
         return None
 
+    def _is_wide(self, compiled: CompiledRequest) -> bool:
+        """Return whether the request takes much of the cluster."""
+        least = max(_WIDE_NODES, len(self._live.cluster.nodes) // _WIDE_PART)
+        return compiled.fewest_nodes >= least
+
     def _kept_for(self, single: Single) -> Readiness | None:
         kept = self._readiness if self._outages is self._live.outages else None
         is_same = kept and (kept.portion.chunk, kept.count) == (single.chunk, single.count)
         return kept if is_same else None
-
-    def _first_readiness(self, single: Single) -> Readiness:
-        self._readiness = self._kept_for(single) or self._new_readiness(
-            self.portion_of(single.chunk), single.count, has_starts=True
-        )
-        self._outages = self._live.outages
-        return self._readiness
-
-    def _new_readiness(self, portion: Portion, count: Count, *, has_starts: bool) -> Readiness:
-        hosts = portion.hosts & ~self._live.outages.nodes
-        return Readiness(portion, count, hosts, has_starts=has_starts)
 
     def _sparing(
         self,

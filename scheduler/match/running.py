@@ -5,9 +5,11 @@ between costs nothing.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from math import inf
+from typing import Protocol
+from weakref import WeakSet
 
 from skerry.scheduler.match.free import FreeResources
 from skerry.scheduler.match.node_timeline import Held, NodeTimeline
@@ -19,14 +21,16 @@ _SHARED_TIMELINES = 1024
 _EFFORT_OF_GRANT, _EFFORT_OF_NODE = 0.25, 0.5
 
 
+class Follower(Protocol):
+    def outdate(self, ranks: list[int]) -> None:
+        """Note that those nodes' timelines are no longer the same."""
+
+
 class Running:
-    """The timeline of each node without reservations.
+    """The timeline of each node without reservations."""
 
-    `on_change` is told the ranks whose timelines are no longer the same.
-    """
-
-    def __init__(self, state: ReadOnlyState, on_change: Callable[[list[int]], None]) -> None:
-        self.state, self._on_change = state, on_change
+    def __init__(self, state: ReadOnlyState) -> None:
+        self.state, self.followers = state, WeakSet[Follower]()
         self.jobs: dict[int, tuple[float, Allocation]] = {}
         # Work on these timelines, in about tens of microseconds: for one table, and for all.
         self.effort = self.upkeep = 0.0
@@ -41,9 +45,9 @@ class Running:
         self._outages = state.outages
         self._shared: dict[tuple[FreeResources, float], NodeTimeline] = {}
 
-    def copy(self, state: ReadOnlyState, on_change: Callable[[list[int]], None]) -> "Running":
+    def copy(self, state: ReadOnlyState) -> "Running":
         twin = copy(self)
-        twin.state, twin._on_change, twin.jobs = state, on_change, self.jobs.copy()
+        twin.state, twin.followers, twin.jobs = state, WeakSet(), self.jobs.copy()
         twin.first_ends, twin.timelines = self.first_ends.copy(), self.timelines.copy()
         twin._held, twin._changed, twin._shared = self._held.copy(), self._changed.copy(), {}
         twin._arrivals, twin._departures = self._arrivals.copy(), self._departures.copy()
@@ -122,7 +126,8 @@ class Running:
                 if first != inf:
                     insort(first_ends, (first, rank))
         self.upkeep += len(ranks) * _EFFORT_OF_NODE
-        self._on_change(ranks)
+        for follower in self.followers:
+            follower.outdate(ranks)
 
     def _timeline(self, avail: FreeResources, held: list[Held]) -> NodeTimeline:
         if len(held) > 1:

@@ -34,6 +34,9 @@ class Unreserved:
         self._reservations: tuple[Reservation, ...] = ()
         self._pinned = 0
 
+    def outdate(self, ranks: list[int]) -> None:
+        self.stale |= to_mask(ranks)
+
     def follow(self, table: ReservationTable, end: float, budget: float) -> None:
         """Show that table until that end from now on, and pause once so much effort is spent."""
         before, after = self._reservations, table.reservations

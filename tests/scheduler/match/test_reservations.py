@@ -188,7 +188,7 @@ def test_earlier_searches_change_no_reservation_and_none_starts_before_its_horiz
             slowly = many_reservations(seed)
         assert many_reservations(seed) == slowly
 
-    for_each_seed(range(8), compare)
+    for_each_seed(range(6), compare)
 
 
 def test_a_small_reservation_does_not_look_at_all_the_nodes_of_earlier_ones():

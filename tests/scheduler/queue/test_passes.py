@@ -16,7 +16,10 @@ from skerry.scheduler.model.events import (
     open_parts,
 )
 from skerry.scheduler.queue import backfill, preemption
+from skerry.scheduler.queue import state as queue_state
+from skerry.scheduler.queue.state import Policy
 from tests.scheduler.core.bench import Bench
+from tests.scheduler.history import for_each_seed
 from tests.scheduler.match.build import GB, cluster, copies, gpu, machine, with_gpus
 from tests.scheduler.queue.crowd import Crowd
 
@@ -100,6 +103,33 @@ def test_a_scout_does_not_pass_a_more_urgent_job():
     urgent = bench.submit(f"slot[{free}]>core", 5000, urgency=20)
 
     assert (urgent.state, last.state) == ("RUN", "SCHED")
+
+
+def test_a_job_starts_before_all_reservations_are_made_only_where_they_would_let_it(monkeypatch):
+    monkeypatch.setattr(queue_state, "_MOST_AWAITED", 0)
+    start, early = backfill.BackfillScheduler._start, []
+
+    def checked(scheduler, job, allocation, now):
+        if scheduler._state.reservations.deferred:
+            front = scheduler._state.reservations.copy(scheduler.resources.copy())
+            early.append(job)
+            while front.deferred:
+                late = front.deferred[0]
+                front.make_next(now)
+                assert front.made[late].start > now + job.span
+        return start(scheduler, job, allocation, now)
+
+    def live(seed):
+        crowd = Crowd(seed)
+        crowd.state.policy = Policy("conservative", 20)
+        crowd.bench.scheduler.keeps_estimates = False
+        for number in range(25):
+            crowd.step(submits=number < 8)
+            crowd.bench.submit("slot>core", 0.5)
+
+    monkeypatch.setattr(backfill.BackfillScheduler, "_start", checked)
+    for_each_seed(range(3), live)
+    assert early
 
 
 def test_a_pass_counts_what_its_matches_cost():
