@@ -43,6 +43,7 @@ def backfill(python: str) -> Iterator[str]:
         ("100,000 that lack different things", "easy", _unlike(100_000)),
         ("10,000 under hybrid", "hybrid", _different(10_000, 1, 5)),
         ("10,000 under conservative", "conservative", _different(10_000, 1, 5)),
+        ("10,000 that lack different things, under conservative", "conservative", _unlike(10_000)),
     ):
         with serving(*_CLUSTER, "--queue-policy", policy, python=python) as daemon:
             gate = daemon.submit(nodes=16, duration=1000)
