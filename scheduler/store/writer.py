@@ -78,7 +78,7 @@ class Writer:
     def add_jobspecs(self, rows: Iterable[tuple[int, bytes, bytes]]) -> None:
         """Add jobspecs, each as an id, a summary and a document."""
         # sqlite3 searches for an adapter each time it binds bytes, but not for a bytearray.
-        bound = [(id, bytearray(a), bytearray(b) if len(b) < _SMALL else b) for id, a, b in rows]
+        bound = ((id, bytearray(a), bytearray(b) if len(b) < _SMALL else b) for id, a, b in rows)
         self._insert("jobspecs", "(?, ?, ?)", bound)
 
     def add_templates(
