@@ -90,7 +90,8 @@ class Worth:
             kinds.setdefault((gpus, share), []).append((cores, memory, weight))
         # A thousandth of a GPU for each job. Smaller differences are ties.
         self._step = _WHOLE * sum(weight for _, weight in weights) or 1
-        self._of = lru_cache(_REMEMBERED)(partial(_worth, kinds))
+        of = partial(_worth, kinds)
+        self._of = lru_cache(_REMEMBERED)(of) if kinds else of  # Each new state has none.
 
     def loss(self, demand: Demand, avail: FreeResources) -> float:
         """Return how far the node's worth would fall, which is infinite if it has too little."""
