@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -14,6 +15,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# By default, a seventh of the tests' time goes on scanning modules and collected tests.
+gc.set_threshold(20_000)
 
 # A run in the background of a shell ignores SIGINT, and would pass that on to what it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -36,6 +40,10 @@ def pytest_configure(config):
     needs.is_quick = config.getoption("quick")
     if needs.is_quick:
         config.option.reportchars = "fE"
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from skerry.api.cli import main
 from skerry.api.cli.commands import serve
@@ -23,8 +24,9 @@ _context.set_forkserver_preload([*MODULES, __name__])
 class Preloaded:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, arguments, env, cwd, log):
-        self._process = _context.Process(target=_run, args=(arguments, env, cwd, log))
+    def __init__(self, arguments, env, cwd, log, errors=None):
+        streams = log, errors or log
+        self._process = _context.Process(target=_run, args=(arguments, env, cwd, streams))
         self._process.start()
         self.pid = self._process.pid
 
@@ -50,12 +52,23 @@ class Preloaded:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(arguments, env, cwd, log):
+def refused_start(*options, env=os.environ, cwd="/"):
+    """Returns the exit code and stderr of a `skerry serve` that is to end by itself."""
+    with tempfile.TemporaryDirectory() as directory:
+        log, errors = Path(directory, "stdout"), Path(directory, "stderr")
+        process = Preloaded(["serve", *map(str, options)], dict(env), cwd, log, errors)
+        try:
+            return process.wait(60), errors.read_text()
+        finally:
+            process.kill()
+
+
+def _run(arguments, env, cwd, streams):
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None
     os.chdir(cwd)
-    with log.open("ab") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+    for descriptor, path in enumerate(streams, 1):
+        with path.open("ab") as output:
+            os.dup2(output.fileno(), descriptor)
     sys.exit(main(arguments))

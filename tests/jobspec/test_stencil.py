@@ -3,10 +3,11 @@
 import copy
 import json
 import random
+from functools import cache
 
 import pytest
 
-from skerry.jobspec import JobspecError, build, parser, stencil
+from skerry.jobspec import JobspecError, build, parser, stencil, validator
 from skerry.jobspec.document import walk
 from tests.jobspec.documents import jobspec, slot, task, vertex
 
@@ -91,7 +92,12 @@ def mutated(original, chance):
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_a_damaged_document_gets_the_parsers_answer(name, rounds=400):
+def test_a_damaged_document_gets_the_parsers_answer(name, monkeypatch, rounds=400):
+    # Wording a refusal takes most of the time, and depends on the document alone.
+    faults_of = cache(lambda text, refuse=validator.refusal: refuse(json.loads(text)).faults)
+    monkeypatch.setattr(
+        validator, "refusal", lambda data: JobspecError(faults_of(json.dumps(data)))
+    )
     chance = random.Random(name)
     for _ in range(rounds):
         text = json.dumps(mutated(ORIGINALS[name], chance)).encode()

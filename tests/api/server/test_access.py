@@ -11,6 +11,7 @@ from skerry.scheduler.host import state_dir
 from tests import needs
 from tests.daemon import SKERRY, eventually
 from tests.disks import small_disk
+from tests.preloaded import refused_start
 from tests.shapes import shell
 
 
@@ -149,10 +150,9 @@ def test_serve_refuses_bad_options_with_one_clear_line(tmp_path, options, words)
         "XDG_RUNTIME_DIR": str(tmp_path),
         "SKERRY_SHARED_DIR": str(tmp_path / "shared"),
     }
-    command = [*SKERRY, "serve", "--state", tmp_path / "state", *options]
 
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    code, errors = refused_start("--state", tmp_path / "state", *options, env=environment)
 
-    assert result.returncode != 0
-    assert words in result.stderr
-    assert result.stderr.count("\n") == 1
+    assert code != 0
+    assert words in errors
+    assert errors.count("\n") == 1

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.daemon import GPU_NODE, Daemon
+from tests.preloaded import refused_start
 
 CLEAN = 'topology = "node.xml"\nnodes = 3\nexec = "none"\nreserve-cpus = "2"\n'
 
@@ -36,8 +37,9 @@ def test_a_bad_config_file_is_refused_with_the_cause(tmp_path, text, words):
     (tmp_path / "skerry.toml").write_text(text + "\n")
     never_started = Daemon(tmp_path, [])
 
-    result = never_started.cli("serve", "--config", "skerry.toml", "--state", "state")
+    options = "--config", "skerry.toml", "--state", "state"
+    code, errors = refused_start(*options, env=never_started.env, cwd=tmp_path)
 
     never_started.runtime.rmdir()
-    assert result.returncode == 1
-    assert words in result.stderr
+    assert code == 1
+    assert words in errors

@@ -29,7 +29,6 @@ def time(monkeypatch):
         task.cancel()
         time.run(asyncio.wait([task]))
     gc.set_threshold(*thresholds)
-    gc.unfreeze()
 
 
 def test_what_lives_on_is_not_scanned_again_yet_its_cycles_do_not_leak(time):

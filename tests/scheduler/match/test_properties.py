@@ -129,13 +129,18 @@ class Diary:
     def __init__(self, scene, world):
         self.scene, self.bookings = scene, {}
         self.check_satisfies = cache(partial(check_satisfies, world=world))
+        self.holding = cache(self._holding)
+
+    def _holding(self, *allocations):
+        state = self.scene.state.emptied()
+        for allocation in allocations:
+            state.take(allocation)  # raises if two bookings overlap
+        return state
 
     def at(self, time):
-        state = self.scene.state.emptied()
-        for start, end, allocation in self.bookings.values():
-            if start <= time < end:
-                state.take(allocation)  # raises if two bookings overlap
-        return state
+        return self.holding(
+            *(held for start, end, held in self.bookings.values() if start <= time < end)
+        )
 
     def note(self, calendar, reserved):
         """Takes the ids that the reservations now have. Those that they trade for must do too."""
@@ -150,7 +155,7 @@ class Diary:
     def earliest(self, request, now, duration):
         ends = {end for _, end, _ in self.bookings.values() if end != inf}
         for time in sorted(ends | {now}):
-            state = self.at(time)
+            state = self.at(time).copy()
             for start, _, _ in self.bookings.values():
                 if time < start < time + duration:
                     for rank, avail in enumerate(self.at(start).index.free):
@@ -215,6 +220,7 @@ def test_backfill_never_delays_a_reservation_and_each_is_the_earliest(seed, monk
         if seed % 4 == 3 and rng.random() < 0.2:
             change_service(rng, scene.state, world)
             diary.check_satisfies.cache_clear()
+            diary.holding.cache_clear()
         if not running:
             continue
         ended = min(running, key=lambda job: running[job][1])
