@@ -51,6 +51,8 @@ def build(
     no_wait: bool = False,
     ports: Iterable[str] = (),
     on_end: str | None = None,
+    pty: bool = False,
+    detach_timeout: float | None = None,
 ) -> dict[str, Any]:
     """Return a version 1 jobspec. Amounts are per task; a size is bytes, or text such as "8GB".
 
@@ -86,6 +88,7 @@ def build(
         "umask": f"{umask:03o}" if isinstance(umask, int) else umask,
         "rlimit": None if rlimit is None else dict(rlimit),
         "group": group,
+        "pty": {"interactive": True} if pty else None,
     }
     shell_options = {**(shell_options or {}), **{k: v for k, v in process.items() if v is not None}}
     if output is not None:
@@ -107,6 +110,7 @@ def build(
         "shell": {"options": shell_options} if shell_options else None,
         "unlimited": duration == math.inf or None,
         "grace": grace,
+        "detach-timeout": detach_timeout,
         "queue": queue,
         "retries": retries,
         "retry-on": None if retry_on is None else several(retry_on),

@@ -107,6 +107,8 @@ class ShellOptions(NamedTuple):
     container: Container | None = None
     pmi: bool | None = None  # whether its tasks are offered PMI-1; None: if there are several
     torch: bool = False  # whether they get the variables of PyTorch's distributed start-up
+    sent_stdin: Literal["piped", "typed"] | None = None  # by a client, to every task
+    terminal: tuple[int, int] | None = None  # task 0's rows and columns at first; 0 is the usual
 
 
 class Retry(NamedTuple):
@@ -141,6 +143,7 @@ class _JobspecFields(NamedTuple):
     scratch: bool = False  # whether it starts in its temporary directory
     keep: tuple[str, ...] = ()  # patterns for the files to keep, relative to where it starts
     on_end: str | None = None  # a shell command, for when it or its array has ended
+    detach_timeout: float | None = None  # seconds for which its terminal may have no client
 
 
 class Jobspec(_JobspecFields):

@@ -150,7 +150,9 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
     dependencies = workflow.read_dependencies(listed, notes) if listed else ()
     has_retry = "retries" in system or "retry-on" in system or "retry-delay" in system
     retry = workflow.read_retry(system, notes) if has_retry else _NO_RETRY
-    grace = workflow.read_grace(system["grace"], notes) if "grace" in system else None
+    grace = workflow.read_period(system, "grace", notes) if "grace" in system else None
+    has_timeout = "detach-timeout" in system
+    detach_timeout = workflow.read_period(system, "detach-timeout", notes) if has_timeout else None
     if not isinstance(get("unlimited", False), bool):
         notes.cannot_honour(f"{_SYSTEM}/unlimited", "expected true or false")
     if document["version"] == 1:
@@ -192,6 +194,7 @@ def _read_jobspec(document: dict[str, Any], compact: bytes, strict_v1: bool) -> 
         scratch,
         keep,
         on_end,
+        detach_timeout,
     )
     if strict_v1:
         _check_strict_v1(document)
@@ -303,15 +306,16 @@ def _expand_short_form(short: dict[str, Any]) -> dict[str, Any]:
     options = dict(short)
     for key in options.keys() & {"tasks", "nodes", "cores", "gpus"}:
         options[key] = int(options[key])  # JSON's 1e3 is a float
-    for key in "duration", "grace", "preemptible_after", "retry_delay":
+    for key in "duration", "grace", "detach_timeout", "preemptible_after", "retry_delay":
         if isinstance(options.get(key), str):
             options[key] = read_seconds(options[key], f"/{key}")
     if options.get("preemptible_after") == inf:
         del options["preemptible_after"]
     if options.get("retry_delay", 0) > limits.RETRY_DELAY:
         raise JobspecError.at("/retry_delay", f"expected at most {limits.RETRY_DELAY} seconds")
-    if options.get("grace") == inf:
-        raise JobspecError.at("/grace", "expected a length of time, such as 30s")
+    for key in "grace", "detach_timeout":
+        if options.get(key) == inf:
+            raise JobspecError.at(f"/{key}", "expected a length of time, such as 30s")
     options["shell_options"] = {key: options.pop(key) for key in _SHELL_KEYS if key in options}
     options["login_environment"] = "environment" in options
     # Flux gives whole nodes unless tasks are counted, which would override what these keys say.

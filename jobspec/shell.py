@@ -4,7 +4,7 @@ import math
 import posixpath
 import re
 import signal
-from typing import Any
+from typing import Any, Literal
 
 from skerry.jobspec import duration, idset, limits, size, taskmap, template
 from skerry.jobspec.errors import (
@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = frozenset(
     | {"rexec", "rexec-shutdown-timeout", "coprocess-kill-timeout"}
 )
 _UNSUPPORTED = frozenset(
-    {"coprocess", "env-expand", "initrc", "pty", "stage-in", "stop-tasks-in-exec", "userrc"}
+    {"coprocess", "env-expand", "initrc", "stage-in", "stop-tasks-in-exec", "userrc"}
 )
 KNOWN_OPTIONS = known_keys("shellOptions") | {"mpi", "pmi"} | _WITHOUT_EFFECT | _UNSUPPORTED
 # The last two of each only tune how Flux sends the bytes.
@@ -78,7 +78,13 @@ def read_shell_options(options: dict[str, Any]) -> tuple[ShellOptions, Notes]:
         container=container and _container(container),
         pmi=_pmi(options["pmi"], notes) if "pmi" in options else None,
         torch=bool(options.get("torch")),
+        sent_stdin=_sent_stdin(options.get("input", {}).get("stdin", {})),
+        terminal=_terminal(options["pty"], notes) if options.get("pty") else None,
     )
+    if shell.terminal and (shell.stdin or shell.sent_stdin):
+        notes.cannot_honour(f"{OPTIONS}/input", "a job with a terminal takes its input from that")
+    if shell.terminal and shell.stdout.path:
+        notes.warn(f"{OPTIONS}/output", "task 0 writes to its terminal, and not to this file")
     return shell, notes
 
 
@@ -110,9 +116,27 @@ def _stdin(inputs: dict[str, Any], notes: Notes) -> str | None:
     stdin = inputs.get("stdin", {})
     notes.refuse_unknown(f"{OPTIONS}/input", inputs, _INPUT_KEYS)
     notes.refuse_unknown(pointer, stdin, known_keys("shellOptions", "input", "stdin"))
-    if stdin.get("type") == "service":
-        notes.cannot_honour(f"{pointer}/type", "standard input can come only from a file")
     return _file_path(stdin, pointer, "service", notes)
+
+
+def _sent_stdin(stdin: dict[str, Any]) -> Literal["piped", "typed"] | None:
+    if stdin.get("type") != "service":
+        return None
+    return "typed" if stdin.get("interactive") else "piped"
+
+
+def _terminal(written: Any, notes: Notes) -> tuple[int, int] | None:
+    """Read the `pty` option. Only Flux's interactive kind is served."""
+    pointer = f"{OPTIONS}/pty"
+    if not (isinstance(written, dict) and written.get("interactive")):
+        notes.cannot_honour(pointer, "only pty.interactive is supported, which --pty sets")
+        return None
+    notes.refuse_unknown(pointer, written, ("interactive", "rows", "columns"))
+    rows, columns = written.get("rows", 0), written.get("columns", 0)
+    if not all(type(each) is int and 0 <= each <= 0xFFFF for each in (rows, columns)):
+        notes.cannot_honour(pointer, "expected rows and columns from 0 to 65535")
+        return None
+    return rows, columns
 
 
 def _stream(output: dict[str, Any], name: str, default: Stream, notes: Notes) -> Stream:

@@ -83,10 +83,11 @@ def read_retry(system: dict[str, Any], notes: Notes) -> Retry:
     return Retry(int(times), tuple(dict.fromkeys(causes)), delay)
 
 
-def read_grace(written: Any, notes: Notes) -> float | None:
+def read_period(system: dict[str, Any], key: str, notes: Notes) -> float | None:
+    written = system[key]
     if type(written) in (int, float) and 0 <= written <= limits.DURATION:
         return float(written)
-    notes.cannot_honour(f"{_SYSTEM}/grace", "expected a number of seconds, such as 30")
+    notes.cannot_honour(f"{_SYSTEM}/{key}", "expected a number of seconds, such as 30")
     return None
 
 

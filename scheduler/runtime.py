@@ -42,6 +42,7 @@ from skerry.scheduler.queue.backfill import BackfillScheduler
 from skerry.scheduler.service.access import AccessService
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.changes import Changes
+from skerry.scheduler.service.channels import ChannelService
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.jobs import JobService
@@ -132,6 +133,7 @@ class Runtime:
             submissions=SubmissionService(daemon, table, store, lookup, viewer),
             jobs=JobService(daemon, table, store, lookup, viewer, lines, hub, changes_by),
             kept_files=KeptFileService(home.state, store.jobspecs, lookup),
+            channels=ChannelService(daemon, table, router, lookup),
             selections=SelectionService(daemon, reader, lookup, subscriptions, lines, changes_by),
             queues=QueueService(table, store, lookup),
             lifetime=LifetimeService(daemon, core, clock),

@@ -5,8 +5,9 @@ import os
 import queue
 import re
 import select
+import termios
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -31,24 +32,38 @@ def copy_output(
 
     If the job sent the stream to a file, return a sentence that says where.
     """
-    chunks = client.output(job_id, stream, follow)
+    write = writer_to(descriptor)
     try:
-        for chunk in _as_plain_text(chunks) if os.isatty(descriptor) else chunks:
-            _write(descriptor, chunk)
+        for chunk in client.output(job_id, stream, follow):
+            write(chunk)
     except RefusedError as error:
         if error.status != HTTPStatus.CONFLICT:
             raise
         return str(error)
+    write(b"")
     return None
 
 
-def _as_plain_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Escape control characters: a terminal acts on them, and an admin reads anyone's output."""
-    for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):
-        yield _CONTROLS.sub(lambda found: printable(found[0]), text).encode()
+def writer_to(descriptor: int) -> Callable[[bytes], None]:
+    """Return what writes a job's output there. No bytes are its end.
+
+    Control characters are escaped for a terminal: it acts on them, and an admin reads anyone's.
+    """
+    if not os.isatty(descriptor):
+        return partial(write_all, descriptor)
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def write(chunk: bytes) -> None:
+        text = _CONTROLS.sub(lambda found: printable(found[0]), decoder.decode(chunk, not chunk))
+        with suppress(termios.error):
+            if not termios.tcgetattr(descriptor)[1] & termios.OPOST:  # Task 0 has it just now.
+                text = text.replace("\n", "\r\n")
+        write_all(descriptor, text.encode())
+
+    return write
 
 
-def _write(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
     # Not through sys.stdout: a thread that holds its lock at exit aborts the interpreter.
     rest = memoryview(data)
     while rest:
@@ -79,9 +94,12 @@ def in_parallel(*tasks: Callable[[], object]) -> None:
             raise error
 
 
-def attach(client: RestClient, job_id: str, explain: bool = True) -> int:
+def attach(
+    client: RestClient, job_id: str, explain: bool = True, *also: Callable[[], object]
+) -> int:
     """Copy the job's output, from all its attempts, and return its exit code."""
     in_parallel(
+        *also,
         partial(_report_progress, client, job_id, explain),
         partial(copy_output, client, job_id, "stdout", STDOUT, follow=True),
         partial(copy_output, client, job_id, "stderr", STDERR, follow=True),

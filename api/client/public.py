@@ -2,6 +2,8 @@
 
 import logging
 import math
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from typing import Any, Literal, Self, overload
 from skerry.api.client import results
 from skerry.api.client.download import download
 from skerry.api.client.events import EventStream
+from skerry.api.client.input import Input
 from skerry.api.client.rest import RestClient, StreamName, Until
 from skerry.api.client.results import Event, Job, Resources, Status
 from skerry.api.client.transport import UnreachableError
@@ -276,6 +279,32 @@ class Client:
         """Write them all into the directory, over any of the same names. Return their paths."""
         id = _id(job)
         return [*download(self._rest, id, Path(directory), lambda w: warning_log.report(id, [w]))]
+
+    def exec(
+        self, job: OneJob, command: Iterable[str], *, input: bytes = b"", node: str | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run a command inside a running job, by default on its first node, until it exits."""
+        from skerry.api.client import channel
+
+        id, words, output = _id(job), several(command), [bytearray() for _ in range(3)]
+        if not words:
+            raise ValueError("the command is empty")
+        attempt = channel.running_attempt(self._rest, id)
+        opened = channel.Channel(self._rest, id, attempt, command=words, node=node)
+        with tempfile.TemporaryFile() as file:
+            file.write(input)
+            file.seek(0)
+            end = opened.carry(Input(file.fileno()), lambda n, data: output[n].extend(data))
+        return subprocess.CompletedProcess(words, channel.exit_code(end), *map(bytes, output[1:]))
+
+    @contextmanager
+    def forward(self, job: OneJob, name: str | None = None, *, local: int = 0) -> Iterator[int]:
+        """Carry a port of a running job to 127.0.0.1 meanwhile, and give its number there."""
+        from skerry.api.client.forwarding import Forwarding
+
+        warn = logging.getLogger("skerry").warning
+        with Forwarding(self._rest, _id(job), name, local, warn) as forwarding:
+            yield forwarding.port
 
     def events(
         self,

@@ -165,6 +165,18 @@ class Transport:
                 on_connect(connection.sock)
             yield from self._exchange(connection, request, timeout)
 
+    def upgrade(self, request: Request[bytes], protocol: str) -> socket.socket:
+        """Return a connection that has switched to the protocol, in which we speak first."""
+        headers = {**request.headers, "Connection": "Upgrade", "Upgrade": protocol}
+        with closing(self._connect()) as connection:
+            for _ in self._exchange(
+                connection, request._replace(headers=headers), _CONNECT_TIMEOUT
+            ):
+                raise self._not_a_daemon(f"it did not switch to {protocol}")
+            upgraded: socket.socket = connection.sock
+            connection.sock = None
+            return upgraded
+
     def _exchange(
         self, connection: http.client.HTTPConnection, request: Request[Reply], timeout: float | None
     ) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from skerry.api.server import problems
 from skerry.api.server.auth import Authentication
 from skerry.api.server.routes import (
+    channels,
     events,
     files,
     jobs,
@@ -37,7 +38,7 @@ async def get_openapi_document() -> Response:
 
 
 # In the order in which they are tried. Submissions come first.
-_MODULES = jobs, kept_files, queues, events, nodes, tokens, operations, ui, files
+_MODULES = jobs, channels, kept_files, queues, events, nodes, tokens, operations, ui, files
 _ROUTES: list[Route] = [each for module in _MODULES for each in module.route] + route
 
 
@@ -66,7 +67,8 @@ async def _respond(scope: Scope, receive: Receive) -> Response:
         if found := each.pattern.match(path):
             if each.method == method:
                 scope["path_params"] = found.groupdict()
-                return await each.respond(Request(scope, receive))
+                as_http = scope if scope["type"] == "http" else {**scope, "type": "http"}
+                return await each.respond(Request(as_http, receive))
             allowed.add(each.method)
     detail = f"there is no route {method} {quote(path)}; /docs lists them"
     headers = {"Allow": ", ".join(sorted(allowed))} if allowed else None

@@ -35,6 +35,7 @@ class Authentication:
         access.on_revoke(self._end_revoked)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("method", "GET")  # of a WebSocket
         try:
             try:
                 caller = self._admit(scope)
@@ -124,7 +125,7 @@ class Authentication:
         if head is None:
             why = self._access.why_revoked(caller) or UnauthenticatedError("this token has expired")
             await problems.of_error(why)(scope, receive, send)
-        elif not is_complete:
+        elif not is_complete and scope["type"] == "http":
             await _break_off(head, scope, receive, send)
 
 

@@ -17,6 +17,11 @@ from skerry.scheduler.service import errors
 
 MEDIA_TYPE = "application/problem+json"
 
+
+class UpgradeRequiredError(SkerryError):
+    """The route speaks another protocol than HTTP."""
+
+
 # Any other SkerryError is a 422.
 _STATUSES: Mapping[type[SkerryError], int] = {
     errors.UnauthenticatedError: 401,
@@ -27,12 +32,17 @@ _STATUSES: Mapping[type[SkerryError], int] = {
     NodeError: 409,
     ForeignCursorError: 410,
     submission.TooCostlyError: 413,
+    UpgradeRequiredError: 426,
     errors.TooManyError: 429,
     submission.QueueFullError: 429,
     errors.BusyError: 503,
     StoreError: 507,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    426: {"Upgrade": "websocket"},
+    503: {"Retry-After": "1"},
+}
 _SHORTAGES = errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EBADF
 
 

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import io
+import os
 import posixpath
 import re
 import shlex
@@ -40,6 +41,7 @@ OPTIONS: tuple[Arguments, ...] = (
     Option("--wrap", "make a script for /bin/sh of the words that follow"),
     *_IN_DIRECTIVES,
 )
+ALLOC_OPTIONS = (command_words("%(prog)s [options] [[--] COMMAND...]"), *_IN_DIRECTIVES)
 
 
 class Directive(NamedTuple):
@@ -155,6 +157,19 @@ def prepare(args: argparse.Namespace, *, is_for_flux: bool = False) -> list[Docu
             system["nested"] = True
         if args.no_wait:
             system["no-wait"] = True
+    return jobspecs
+
+
+def prepare_alloc(args: argparse.Namespace) -> list[Document]:
+    """Return the jobspec of an instance whose script is a command, or else the user's shell."""
+    if args.command in ([], ["--"]):
+        args.command, args.no_wait = [os.environ.get("SHELL") or "/bin/sh"], True
+    args.pty |= os.isatty(0) and args.input is None
+    jobspecs = submission.prepare(args)
+    for jobspec in jobspecs:
+        jobspec["attributes"]["system"]["nested"] = True
+        if args.no_wait:
+            jobspec["attributes"]["system"]["no-wait"] = True
     return jobspecs
 
 

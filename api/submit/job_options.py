@@ -70,7 +70,9 @@ _JOB = group(
         "in order: stack=unlimited sets a limit, --rlimit='-*' removes those that match, memlock "
         "copies one (default: a copy of this shell's limits)",
     ),
-    Option("--input FILE", "each task's stdin (default: empty, even under `run`)"),
+    Option("--input FILE", "each task's stdin (default: that of `run`, or else empty)"),
+    Option("--pty", "give task 0 a terminal; Ctrl-\\ leaves it, and `attach` goes back"),
+    Option("--detach-timeout TIME", "end it once left for so long (default: the queue's, or 1h)"),
     Option(
         "--output FILE",
         "send output to a file such as 'out-{{id}}.txt'; paths start at the job's directory, and "
@@ -256,6 +258,8 @@ def _shell_options(args: argparse.Namespace) -> Document:
     ]
     if args.image is not None:
         settings.append(("container.image", args.image))
+    if args.pty:
+        settings.append(("pty.interactive", True))
     if args.label_io:
         settings += [("output.stdout.label", True), ("output.stderr.label", True)]
     if named := parsed_later(args, "--rlimit", submitter.rlimits, ",".join(args.rlimit)):
@@ -305,6 +309,7 @@ def _scheduling_attributes(args: argparse.Namespace) -> Document:
         "preemptible-after": _time_with_unit,
         "grace": _finite,
         "on-end": str,
+        "detach-timeout": _time_with_unit,
     }
     system = {
         name: parsed_later(args, f"--{name}", parse, text)

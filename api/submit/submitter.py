@@ -46,8 +46,10 @@ def carry_over(jobspec: Document, options: Document | None = None) -> Document:
     options = shell_options() if options is None else options
     if _is_scratch(jobspec):  # Limits and groups are those of a machine.
         options = {name: value for name, value in options.items() if name == "umask"}
-    if not options:
-        return jobspec
+    return with_options(jobspec, options) if options else jobspec
+
+
+def with_options(jobspec: Document, options: Document) -> Document:
     path = () if "command" in jobspec else ("attributes", "system", "shell", "options")
     filled: Document = _filled(jobspec, path, options)
     return filled
@@ -58,6 +60,16 @@ def _is_scratch(jobspec: Document) -> bool:
         section = jobspec if "command" in jobspec else jobspec["attributes"]["system"]
         return section.get("scratch") is True
     return False
+
+
+def system_of(jobspec: Document) -> Document:
+    system: Document = (jobspec["attributes"] or {}).get("system") or {}
+    return system
+
+
+def options_of(jobspec: Document) -> Document:
+    options: Document = system_of(jobspec).get("shell", {}).get("options", {})
+    return options
 
 
 def _filled(section: Any, path: tuple[str, ...], options: Document) -> Any:

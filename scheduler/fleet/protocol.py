@@ -41,6 +41,7 @@ from skerry.scheduler.model.views.nodes import Enforcement
 from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.local import ERRAND_SECONDS
 from skerry.scheduler.node.runtime import NodeRuntime
+from skerry.scheduler.node.shepherd.channel import Call
 from skerry.scheduler.node.shepherd.protocol import PORT_ROUNDS
 from skerry.scheduler.options import Options
 
@@ -468,13 +469,20 @@ class GpusUsed(Message):
     peak_memory: Count | None
 
 
-# Tasks' connections, in both directions: see relay.py
+# Tasks' connections to the daemon, and channels to consoles: see relay.py
 
 
 class Open(Message):
     """A task has connected to its agent."""
 
     number: Count
+
+
+class PutThrough(Message):
+    """Opens a connection that leads to a console."""
+
+    number: Count
+    call: Call
 
 
 class Data(Message):
@@ -499,7 +507,8 @@ class Close(Message):
 Relayed = Data | Taken | Close
 AnyOrder = Stop | Warn | SetLimit | Recall | PassBarrier
 AnyRequest = ReadFile | EmptyFiles | AppendLines | Inspect | SendSignals | Rescan | CheckUp
-HubWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder | Ask[AnyRequest] | Relayed | Pong
+PartWork = Start | Adopt | Adopted | Forget | Credit | AnyOrder
+HubWork = PartWork | Ask[AnyRequest] | PutThrough | Relayed | Pong
 HubMessage = Welcome | Refused | Dismissed | Again | HubWork
 AgentNews = Output | Answer | Status | Rescanned | GpusUsed | Open | Relayed
 AgentMessage = Hello | Ready | Ping | Bye | Leaving | Leave | Reported | AgentNews

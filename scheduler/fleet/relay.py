@@ -1,4 +1,4 @@
-"""Carries tasks' HTTP connections through a session, from the agent's socket to the daemon."""
+"""Carries connections through a session: tasks' to the daemon, and channels to consoles."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from pathlib import Path
 from socket import socket, socketpair
 from typing import assert_never, cast
 
-from skerry.scheduler.fleet.link import Link, ProtocolError
+from skerry.scheduler.fleet.link import Link, Message, ProtocolError
 from skerry.scheduler.fleet.protocol import Close, Data, Open, Relayed, Taken
 
 _MOST_CONNECTIONS = 512  # of one node
@@ -20,20 +20,20 @@ _BACKLOG = 2048
 
 
 class Relay:
-    """One side's connections, for as long as the session lasts."""
+    """One side's connections, for as long as the session lasts. The hub's own have odd numbers."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, *, is_hub: bool = False) -> None:
         self._link = link
         self._ends: dict[int, _End] = {}
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(int(is_hub), 2)
 
     @property
     def is_full(self) -> bool:
         return len(self._ends) >= _MOST_CONNECTIONS
 
-    def accept(self, peer: socket) -> None:
+    def accept(self, peer: socket, request: Callable[[int], Message] = Open) -> None:
         """Have the other side open a connection that leads to this socket."""
-        self._link.send(Open(number := next(self._numbers)))
+        self._link.send(request(number := next(self._numbers)))
         self._carry(number, peer)
 
     def open(self, number: int, serve: Callable[[socket], None]) -> None:

@@ -11,7 +11,7 @@ from skerry.scheduler.model.job import Job, JobSnapshot, Outcome
 # fmt: off
 FailureType = Literal[
     "timeout", "wait-timeout", "exec", "exit-timeout", "exit-on-error", "oom", "gpu-oom", "mpi",
-    "mpi-abort", "lost", "node-lost", "node-unfit",
+    "mpi-abort", "lost", "node-lost", "node-unfit", "abandoned",
 ]
 # fmt: on
 

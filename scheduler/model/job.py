@@ -60,6 +60,7 @@ _LOST = Ending(retry_on="node-loss", may_have_run=True)
 _ABANDONED = Ending(may_be_for_want_of_a_part=True)
 _ENDINGS: dict[ReasonCode, Ending] = {
     "cancel": Ending(Result.CANCELED, retry_on=None),
+    "abandoned": Ending(retry_on=None),
     "timeout": Ending(Result.TIMEOUT, retry_on="timeout", may_be_for_want_of_a_part=True),
     **dict.fromkeys(("preempted", "interrupted", "node_unfit"), _BLAMELESS),
     **dict.fromkeys(("lost", "node_lost"), _LOST),

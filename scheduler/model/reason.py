@@ -20,7 +20,7 @@ ReasonCode = Literal[
     # It has ended, or an attempt has.
     "exit", "signal", "cancel", "timeout", "exec", "output_lost", "oom", "gpu_oom", "exit_timeout",
     "exit_on_error", "lost", "node_lost", "jobs_failed", "mpi_abort", "mpi", "preempted",
-    "interrupted", "node_unfit",
+    "interrupted", "node_unfit", "abandoned",
 ]
 # fmt: on
 

@@ -21,7 +21,7 @@ import time
 from asyncio import StreamReader, StreamWriter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, assert_never
 
@@ -33,7 +33,9 @@ from skerry.scheduler.model.allocation import Grant
 from skerry.scheduler.model.events import PartKey, Report
 from skerry.scheduler.node.launch.output import bring_over
 from skerry.scheduler.node.shepherd import home, journal, linux, protocol
+from skerry.scheduler.node.shepherd.channel import Call
 from skerry.scheduler.node.shepherd.cleanup import tmpdir_mark
+from skerry.scheduler.node.shepherd.console import send_with
 from skerry.scheduler.node.shepherd.protocol import Key, Numbered, Plan, Request
 
 log = logging.getLogger(__name__)
@@ -74,7 +76,7 @@ class Handshake(NamedTuple):
         return self.revision < protocol.REVISION
 
 
-Connection = tuple[StreamReader, StreamWriter, Handshake]
+Connection = tuple[StreamReader, StreamWriter, socket.socket, Handshake]  # the socket is for calls
 OnSilence = Callable[[int], None]  # gets the shepherd's pid
 OnReport = Callable[[Report], None]
 OnTrouble = Callable[[], None]
@@ -149,24 +151,32 @@ async def connect(address: str, place: Place, on_silence: OnSilence) -> Connecti
     reader, writer = await asyncio.open_unix_connection(sock=peer, limit=_LONGEST_LINE)
     handshake = None
     alarm = asyncio.get_running_loop().call_later(_SILENT_SECONDS, on_silence, pid)
+    calls, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     try:
-        handshake = await _shake_hands(reader, writer, place, pid)
+        handshake = await _shake_hands(reader, writer, place, pid, partial(_pass, theirs, peer))
     finally:
         alarm.cancel()
+        theirs.close()
         if not handshake:
             writer.close()
-    return handshake and (reader, writer, handshake)
+            calls.close()
+    return handshake and (reader, writer, calls, handshake)
+
+
+def _pass(calls: socket.socket, peer: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # The next read will say that it has hung up.
+        socket.send_fds(peer, [b" "], [calls.fileno()])
 
 
 async def _shake_hands(
-    reader: StreamReader, writer: StreamWriter, place: Place, pid: int
+    reader: StreamReader, writer: StreamWriter, place: Place, pid: int, greet: Callable[[], None]
 ) -> Handshake | None:
     """Return None if the shepherd hangs up."""
     match await _read_line(reader):
         case None:
             return None
         case [protocol.Hello(protocol.VERSION, revision)]:
-            pass
+            greet()
         case [protocol.Busy(daemon)]:
             raise BusyError(place.directory, daemon)
         case other:
@@ -247,6 +257,7 @@ class ShepherdClient:
         self._renewal: protocol.Renew | None = None
         self._outbox: list[Request] = []
         self._writer: StreamWriter | None = None
+        self._calls: socket.socket | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -306,12 +317,20 @@ class ShepherdClient:
         finally:
             del self._questions[number]
 
+    def put_through(self, call: Call, peer: socket.socket) -> None:
+        """Give the shepherd a copy of a caller's socket, if it can take that now."""
+        if self._calls:
+            with contextlib.suppress(OSError):
+                send_with(self._calls, call, peer.fileno())
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
         self._flush()
+        if self._calls:
+            self._calls.close()
         if writer := self._writer:
             self._writer = None
             writer.close()
@@ -338,7 +357,9 @@ class ShepherdClient:
 
     def _resume(self, connection: Connection) -> StreamReader:
         """Tell a shepherd, new or old, all that it may have missed."""
-        reader, self._writer, self.handshake = connection
+        if self._calls:
+            self._calls.close()
+        reader, self._writer, self._calls, self.handshake = connection
         self._check()
         if self._renewal:
             self._queue(self._renewal)

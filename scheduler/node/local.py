@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial, wraps
 from math import inf
 from pathlib import Path
+from socket import socket
 from typing import Concatenate, ParamSpec
 
 from skerry.jobspec.errors import SkerryError
@@ -26,7 +27,9 @@ from skerry.scheduler.node.launch.output import KEPT_LIMIT
 from skerry.scheduler.node.launch.plan import LaunchHook, PlanSettings, plan_for
 from skerry.scheduler.node.runner import Runner
 from skerry.scheduler.node.shepherd import linux, protocol
+from skerry.scheduler.node.shepherd.channel import Call
 from skerry.scheduler.node.shepherd.protocol import Plan
+from skerry.scheduler.node.shepherd.switchboard import refuse
 
 _ANSWER_SECONDS = 3.0
 ERRAND_SECONDS = 20.0  # then a file is taken to be out of reach
@@ -219,6 +222,15 @@ class LocalRunner(Runner):
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         self._send(protocol.Pass(part, number, pairs))
+
+    def put_through(self, call: Call, peer: socket) -> None:
+        with peer:
+            # Each is given it, as a console may have outlived its part. The others close theirs.
+            for client in self._pool.clients:
+                if not client.handshake.is_outdated:
+                    client.put_through(call, peer)
+                elif call.key in client.parts:
+                    refuse(peer.fileno(), "the job was started by an earlier release")
 
     async def inspect(self, jobs: Collection[int] | None = None) -> dict[PartKey, Live]:
         question = protocol.Inspect(0, None if jobs is None else list(jobs))

@@ -10,6 +10,7 @@ answered like any other, or by one `PartReturned`, which is never repeated.
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
+from socket import socket
 
 from skerry.scheduler.model import events
 from skerry.scheduler.model.events import PartKey, Report
@@ -25,6 +26,8 @@ from skerry.scheduler.model.parts import (
     unenforced,
 )
 from skerry.scheduler.model.views.nodes import Enforcement
+from skerry.scheduler.node.shepherd.channel import Call
+from skerry.scheduler.node.shepherd.switchboard import refuse
 
 
 class Runner:
@@ -104,6 +107,11 @@ class Runner:
 
     def pass_barrier(self, part: PartKey, number: int, pairs: dict[str, str]) -> None:
         """Release the part from a barrier at which all have arrived. `pairs` are what they put."""
+
+    def put_through(self, call: Call, peer: socket) -> None:
+        """Lead the socket to a console. If there is none, or none yet, it is only closed."""
+        with peer:
+            refuse(peer.fileno(), "with --exec none, a job has no processes")
 
     def forget(self, part: PartKey) -> None:
         """Stop repeating the reports of a part whose end is on disk."""

@@ -50,6 +50,7 @@ class Limits(NamedTuple):
     cores: float = inf
     gpus: float = inf
     grace: float = inf  # if so, `Rules.longest_grace` has the default
+    detach_timeout: float = inf  # also for a terminal that gives none
 
 
 class Queue(NamedTuple):
@@ -138,10 +139,12 @@ def _cap(value: Any) -> float:
 
 
 def _limits(table: Any) -> Limits:
-    fields.refuse_unknown(table, Limits._fields)
+    fields.refuse_unknown(table, [name.replace("_", "-") for name in Limits._fields])
     amounts = (optional(table, key, _cap, inf) for key in ("nodes", "cores", "gpus"))
     seconds = optional(table, "duration", _duration, inf)
-    return Limits(seconds, *amounts)._replace(grace=optional(table, "grace", _grace, inf))
+    grace = optional(table, "grace", _grace, inf)
+    detached = optional(table, "detach-timeout", _duration, inf)
+    return Limits(seconds, *amounts)._replace(grace=grace, detach_timeout=detached)
 
 
 def _grace(value: Any) -> float:
@@ -194,6 +197,9 @@ def apply_queue_defaults(jobspec: Jobspec, rules: Rules, index: int) -> Jobspec:
             problem = f"there is no queue {quote(jobspec.queue)}"
         hint = suggestion(jobspec.queue or "", rules.queues)
         raise JobFaultError(index, _POINTER, f"{problem}; {hint}")
+    if (jobspec.detach_timeout or 0) > (most := queue.limits.detach_timeout):
+        why = f"the queue {quote(queue.name)} allows at most {duration.describe(most)}"
+        raise JobFaultError(index, "/attributes/system/detach-timeout", why)
     return _changed(jobspec, partial(_changes, jobspec, queue))
 
 
@@ -216,6 +222,8 @@ def _changes(jobspec: Jobspec, queue: Queue, system: _System) -> _System:
         changes["duration"] = queue.duration
     if jobspec.grace is None and queue.limits.grace < USUAL_GRACE:
         changes["grace"] = queue.limits.grace
+    if jobspec.detach_timeout is None and queue.limits.detach_timeout < inf:
+        changes["detach-timeout"] = queue.limits.detach_timeout
     if queue.requires:
         required, own = {"properties": list(queue.requires)}, system.get("constraints")
         changes["constraints"] = {"and": [own, required]} if own else required

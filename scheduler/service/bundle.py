@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from skerry.scheduler.service.access import AccessService
+from skerry.scheduler.service.channels import ChannelService
 from skerry.scheduler.service.events import EventService
 from skerry.scheduler.service.jobs import JobService
 from skerry.scheduler.service.kept_files import KeptFileService
@@ -22,6 +23,7 @@ class Services(NamedTuple):
     submissions: SubmissionService
     jobs: JobService
     kept_files: KeptFileService
+    channels: ChannelService
     selections: SelectionService
     queues: QueueService
     nodes: NodeService

@@ -73,7 +73,7 @@ def _caps_view(caps: Caps) -> views.CapsView:
 
 def _limits_view(limits: Limits) -> views.LimitsView:
     view: views.LimitsView = {}
-    for key in "duration", "nodes", "cores", "gpus", "grace":
+    for key in "duration", "nodes", "cores", "gpus", "grace", "detach_timeout":
         if (most := getattr(limits, key)) < inf:
             view[key] = most
     return view

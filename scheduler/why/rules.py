@@ -40,7 +40,7 @@ def over_limit(job: Job, view: QueueView) -> Reason | None:
         return None
     size = view.sizes.least(job.request)
     if queue and not job.request.members:
-        asked = job.duration or inf, size.nodes, size.cores, size.gpus, 0
+        asked = job.duration or inf, size.nodes, size.cores, size.gpus, 0, 0
         for resource, most, wanted in zip(queue.limits._fields, queue.limits, asked, strict=True):
             if wanted > most:
                 message = (

@@ -102,7 +102,8 @@ def test_an_option_without_effect_gets_a_warning(options, pointer, words):
         ({"output": {"path": "out"}}, "stdout"),
         ({"output": {"stdout": {"type": "kvs", "path": "out"}}}, "needs the type 'file'"),
         ({"input": {"stdin": {"file": "deck"}}}, "path"),
-        ({"input": {"stdin": {"type": "service"}}}, "only from a file"),
+        ({"pty": {"interactive": 1}, "input": {"stdin": {"path": "deck"}}}, "with a terminal"),
+        ({"pty": {"interactive": 1, "rows": -1}}, "rows and columns"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(options, name):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _HEADINGS = "QUEUE", "WAITING", "RUNNING", "LIMITS FOR A JOB", "CAPS ON ALL", "DEFAULTS", "REQUIRES"
 _TOKEN_HEADINGS = "ID", "USER", "ROLE", "CREATED", "EXPIRES", "LABEL"
+_TIMES = "duration", "grace", "detach_timeout"
 _KEYS = "user", "queue"
 _ROLES = "admin", "user", "read-only"
 
@@ -73,7 +74,7 @@ def _queue_row(queue: QueueSummaryView) -> tuple[object, ...]:
 
 def _settings(settings: Mapping[str, Any]) -> str:
     described = (
-        f"{name} {duration.describe(value) if name in ('duration', 'grace') else value}"
+        f"{name.replace('_', '-')} {duration.describe(value) if name in _TIMES else value}"
         for name, value in settings.items()
     )
     return ", ".join(described) or "-"

@@ -1,20 +1,20 @@
-"""`submit`, `batch` and `run`, which stands in for its job: output, signals and exit code."""
+"""`submit` and `batch`; `run` and `alloc`, which stand in for a job: streams, signals and exit."""
 
 import argparse
-import fcntl
 import json
 import os
+import select
 import signal
-import stat
-import termios
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-from skerry.api.cli import survive_warning_signals
+from skerry.api.cli import stdin, survive_warning_signals
 from skerry.api.cli.attach import attach
+from skerry.api.client.input import Input
 from skerry.api.client.rest import RestClient
-from skerry.api.submit import Document, batch_script, submission
+from skerry.api.client.transport import RefusedError
+from skerry.api.submit import Document, batch_script, submission, submitter
 from skerry.api.text import say
 from skerry.api.text.arguments import command
 from skerry.api.text.job_text import stderr_warnings
@@ -38,6 +38,11 @@ def run(args: argparse.Namespace) -> int:
     return run_jobs(args, submission.prepare(args))
 
 
+@command(*batch_script.ALLOC_OPTIONS)
+def alloc(args: argparse.Namespace) -> int:
+    return run_jobs(args, batch_script.prepare_alloc(args))
+
+
 def submit_jobs(args: argparse.Namespace, jobspecs: list[Document]) -> list[str]:
     """Submit the jobs, and print only their ids, so that a script can capture them."""
     if args.dry_run:
@@ -58,9 +63,43 @@ def run_jobs(args: argparse.Namespace, jobspecs: list[Document], explain: bool =
     # Set before submitting, so that no signal can leave a job behind.
     interrupted = _catch_signals()
     survive_warning_signals()
+    options, source = submitter.options_of(jobspecs[0]), None
+    is_single = len(args.cc or jobspecs) == 1
+    if options.get("pty") and is_single:
+        return _run_in_terminal(client, args, jobspecs[0], interrupted)
+    if options.get("input", {}).get("stdin", {}).get("type") == "service":
+        source = stdin.source() or Input(os.open(os.devnull, os.O_RDONLY))
+    elif "input" not in options and args.input is None and (source := stdin.source()) and is_single:
+        jobspecs = [_with_stdin(jobspecs[0], source)]
     ids = _send(client, args, jobspecs)
-    with _canceling(client, ids, interrupted), _warning_of_stdin(args):
+
+    def give_up(why: str) -> None:
+        say(why)
+        interrupted.set()
+
+    with _canceling(client, ids, interrupted), ExitStack() as stack:
+        if source and is_single:
+            stack.enter_context(stdin.forwarding(client, ids[0], source, give_up))
+        elif source and not os.isatty(0) and select.select([0], [], [], 0)[0]:
+            say("warning: several jobs do not get this command's stdin; give a file with --input")
         return max(attach(client, job_id, explain) for job_id in ids)
+
+
+def _run_in_terminal(
+    client: RestClient, args: argparse.Namespace, jobspec: Document, interrupted: threading.Event
+) -> int:
+    from skerry.api.cli import terminal
+
+    if isinstance(wanted := submitter.options_of(jobspec)["pty"], dict):
+        wanted["rows"], wanted["columns"] = terminal.size()
+    with terminal.Terminal(can_end=True) as ours:
+        [job_id] = ids = _send(client, args, [jobspec])
+        with _canceling(client, ids, interrupted):
+            try:
+                return ours.attach(client, job_id, first=1, offset=0)
+            except RefusedError:  # Nobody could reach it.
+                interrupted.set()
+                raise
 
 
 def _send(client: RestClient, args: argparse.Namespace, jobspecs: list[Document]) -> list[str]:
@@ -92,28 +131,9 @@ def _print_jobspecs(args: argparse.Namespace, jobspecs: list[Document]) -> None:
         raise JobspecError(refused)
 
 
-@contextmanager
-def _warning_of_stdin(args: argparse.Namespace) -> Iterator[None]:
-    """Warn of input that no job will get: at once if it is there already, or else at the end."""
-
-    def warn() -> bool:
-        if is_meant := args.input is None and _has_unread_stdin():
-            say("warning: the job does not get this command's stdin; give it a file with --input")
-        return is_meant
-
-    has_warned = warn()
-    yield
-    if not has_warned:
-        warn()
-
-
-def _has_unread_stdin() -> bool:
-    with suppress(OSError):
-        about = os.fstat(0)
-        if stat.S_ISREG(about.st_mode):  # One that is partly read is that of the caller's loop.
-            return about.st_size > 0 and os.lseek(0, 0, os.SEEK_CUR) == 0
-        return stat.S_ISFIFO(about.st_mode) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-    return False
+def _with_stdin(jobspec: Document, source: Input) -> Document:
+    kind = {"type": "service"} | ({"interactive": True} if os.isatty(source.fd) else {})
+    return submitter.with_options(jobspec, {"input": {"stdin": kind}})
 
 
 def _catch_signals() -> threading.Event:

@@ -6,6 +6,7 @@ moment in which the daemon itself was busy.
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -63,10 +64,11 @@ class Connection(HttpToolsProtocol):
         self._idle_seconds = 0
         self._unread = 0  # at the last tick
         self._unread_seconds = 0
+        self._is_upgraded = False
 
     @property
     def is_serving(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+        return self._is_upgraded or (self.cycle is not None and not self.cycle.response_complete)
 
     @property
     def unread_bytes(self) -> int:
@@ -79,7 +81,7 @@ class Connection(HttpToolsProtocol):
         self._unread = unread
         if self._unread_seconds >= limits.UNREAD_SECONDS:
             self.transport.abort()
-        elif self.transport.is_closing():
+        elif self.transport.is_closing() or self._is_upgraded:
             pass
         elif self._is_receiving:
             self._seconds_left -= not self.flow.read_paused
@@ -121,6 +123,17 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = self._idle_seconds = 0
         self._seconds_left = limits.HEAD_SECONDS
         super().on_message_complete()
+
+    def _should_upgrade(self) -> bool:
+        is_for_channel = self.url.partition(b"?")[0].endswith(b"/channel")
+        return is_for_channel and self._get_upgrade() == b"websocket" and not self.is_serving
+
+    def handle_websocket_upgrade(self) -> None:
+        from skerry.api.server.http.websocket import WebSocket
+
+        self.ws_protocol_class = partial(WebSocket, partial(self._on_end, self))  # type: ignore[assignment]
+        self._is_upgraded = True
+        super().handle_websocket_upgrade()
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(self._refusal)

@@ -116,7 +116,11 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http="httptools",
-            ws="none",
+            ws="none",  # `Connection` loads it when it is first needed.
+            ws_max_size=limits.CHANNEL_MESSAGE_BYTES,
+            ws_ping_interval=limits.PING_SECONDS,
+            ws_ping_timeout=2 * limits.PING_SECONDS,
+            ws_per_message_deflate=False,
             lifespan="off",
             proxy_headers=False,
             server_header=False,

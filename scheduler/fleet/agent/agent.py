@@ -12,8 +12,8 @@ import secrets
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import assert_never
 
 import msgspec
 from msgspec.structs import replace
@@ -236,11 +236,16 @@ class Agent(NodeListener):
                 self._on_adopted(strangers)
             case protocol.Ask():
                 self._start(self._answer(message.number, message.request))
-            case protocol.Data() | protocol.Taken() | protocol.Close():
-                assert self._task_socket.relay, "a message came without a session"
-                self._task_socket.relay.receive(message, payload)
             case _:
-                assert_never(message)
+                self._relay(message, payload)
+
+    def _relay(self, message: protocol.PutThrough | protocol.Relayed, payload: bytes) -> None:
+        relay = self._task_socket.relay
+        assert relay, "a message came without a session"
+        if isinstance(message, protocol.PutThrough):
+            relay.open(message.number, partial(self._runner.put_through, message.call))
+        else:
+            relay.receive(message, payload)
 
     async def _answer(self, number: int, request: AnyRequest) -> None:
         try:

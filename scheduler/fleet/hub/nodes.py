@@ -5,6 +5,8 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from socket import socket
 from typing import TypeVar
 
 import orjson
@@ -19,6 +21,7 @@ from skerry.scheduler.model.events import PartEnded, PartKey, PartReturned, Repo
 from skerry.scheduler.model.inventory import Inventory
 from skerry.scheduler.model.parts import HeldGpus, NodeLaunch, NodeStatus
 from skerry.scheduler.node.runtime import NodeRuntime, held_gpus
+from skerry.scheduler.node.shepherd.channel import Call
 
 OWN_RANK = 0
 T = TypeVar("T")
@@ -69,6 +72,10 @@ class NodeHandle(ABC):
         """Have the order carried out, now or when the node is next reached."""
 
     @abstractmethod
+    def put_through(self, call: Call, peer: socket) -> None:
+        """See `Runner.put_through`."""
+
+    @abstractmethod
     async def ask(self, request: Request[T]) -> T:
         """Return the node's answer. Raises SkerryError if it fails, or none comes."""
 
@@ -98,6 +105,9 @@ class LocalNode(NodeHandle):
 
     def order(self, order: Order) -> None:
         order.apply(self.runtime)
+
+    def put_through(self, call: Call, peer: socket) -> None:
+        self.runtime.runner.put_through(call, peer)
 
     async def ask(self, request: Request[T]) -> T:
         return await request.run(self.runtime)
@@ -179,6 +189,12 @@ class RemoteNode(NodeHandle):
         elif order.part in self._withheld:
             self._return_soon(order.part)
 
+    def put_through(self, call: Call, peer: socket) -> None:
+        if self.relay and not self.relay.is_full:
+            self.relay.accept(peer, partial(protocol.PutThrough, call=call))
+        else:
+            peer.close()
+
     async def ask(self, request: Request[T]) -> T:
         if not self.session:
             raise NodeError(f"{self.name} is down")
@@ -224,7 +240,7 @@ class RemoteNode(NodeHandle):
         return (agent.identity, agent.served) == (self.identity, daemon)
 
     def begin_session(self, link: Link, welcome: protocol.Welcome) -> None:
-        self.session, self.relay, self.is_lost = link, Relay(link), False
+        self.session, self.relay, self.is_lost = link, Relay(link, is_hub=True), False
         self._document = b""
         link.send(welcome)
 

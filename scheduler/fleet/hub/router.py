@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from socket import socket
 from typing import TypeVar
 
 from msgspec import Raw
@@ -48,6 +49,7 @@ from skerry.scheduler.node.accounts import account
 from skerry.scheduler.node.launch import layout, output
 from skerry.scheduler.node.launch.layout import hostfile_path, split
 from skerry.scheduler.node.runtime import NodeRuntime
+from skerry.scheduler.node.shepherd.channel import Call
 from skerry.scheduler.node.shepherd.output import Limit
 
 _ASK_AGAIN_SECONDS = 0.5
@@ -227,6 +229,12 @@ class Router:
         self._remote.get(part.rank, self.local).forget(part)
         if part in self.output.parts:
             self.output.forget(part)
+
+    def put_through(self, call: Call, peer: socket) -> bool:
+        """Lead the socket to a console, or close it. Return whether the node can be reached."""
+        node = self._node(PartKey(*call.key).rank)
+        node.put_through(call, peer)
+        return bool(node.session)
 
     async def empty_files(self, rank: int, uid: int, paths: Sequence[str]) -> None:
         """Empty them as that node sees them, and as that user. Faults show at the launch."""

@@ -23,6 +23,7 @@ class LimitsView(TypedDict, total=False):
     cores: float
     gpus: float
     grace: float
+    detach_timeout: float
 
 
 class DefaultsView(TypedDict):

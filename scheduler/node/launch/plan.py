@@ -14,7 +14,7 @@ from skerry.scheduler.model.job import USUAL_EXIT_TIMEOUT
 from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import other_group, other_user, working_directory
 from skerry.scheduler.node.launch import output, pmi
-from skerry.scheduler.node.launch.binding import bind_tasks
+from skerry.scheduler.node.launch.binding import bind_tasks, devices_in, gpu_variables
 from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.environment import (
@@ -23,9 +23,12 @@ from skerry.scheduler.node.launch.environment import (
     set_defaults,
     set_regardless,
 )
+from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.launch.output import Templates
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
 from skerry.scheduler.node.shepherd.protocol import KeepPlan, Plan, Sink, TaskPlan, port_stand_in
+
+_STDIN_SECONDS = 900.0  # with no client, which is longer than one waits for the daemon
 
 # Adds one concern to a plan, or raises SkerryError to fail the job. Other plans may hold the same
 # lists and task variables, so it replaces those rather than change them.
@@ -65,6 +68,7 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
         _add_ports(plan, launch)
     if launch.jobspec.keep and plan["tasks"]:
         plan["keep"] = _keep(plan, launch, settings.state_dir)
+    _add_consoles(plan, launch)
     if bootstrap := launch.layout.bootstrap:
         pmi.apply(plan, launch, bootstrap)
     for hook in settings.hooks:
@@ -172,6 +176,21 @@ def _keep(plan: Plan, launch: NodeLaunch, state_dir: Path) -> KeepPlan:
         "has_peers": layout.nodes > 1,
         "is_first": 0 in layout.ranks,
     }
+
+
+def _add_consoles(plan: Plan, launch: NodeLaunch) -> None:
+    shell, grant = launch.jobspec.shell, launch.grant
+    if launch.jobspec.detach_timeout is not None:
+        plan["detach_timeout"] = launch.jobspec.detach_timeout
+    if shell.terminal and 0 in launch.layout.ranks:
+        plan["terminal"] = shell.terminal
+    elif shell.sent_stdin:
+        is_typed, size = shell.sent_stdin == "typed", launch.layout.size
+        plan["stdin"] = {"is_typed": is_typed, "readers": size, "patience": _STDIN_SECONDS}
+    if len(plan["tasks"]) > 1 and (grant.gpus or grant.slices):  # Each may be shown only some.
+        held = devices_in(whole(grant), inventory := launch.host.inventory)
+        unhidden = held if "gpus" in plan.get("bounds", ()) else None
+        plan["guest_variables"] = gpu_variables(held, inventory, shell.gpu_uuids, unhidden)
 
 
 def _sink(stream: Stream, name: str, kept: str, templates: Templates, index: int) -> Sink:

@@ -12,9 +12,10 @@ It imports the standard library and this package only, so its imports are relati
       proctrack   to find and signal their processes
       lease       to freeze them while the daemon is out of touch
       cleanup     to remove their containers and their temporary directory
+      switchboard to fork each `console`, which serves a client's `channel`, with `screen`
     health      whether the node can start jobs; `failure` is why one launch failed
     errands     reads and writes users' files for the daemon
     home        the shepherd's directory, and the names under which it is found
 
-`forking`, `hierarchies`, `mounts` and `linux` are the layers next to the kernel.
+`forking`, `hierarchies`, `mounts`, `tcp` and `linux` are the layers next to the kernel.
 """

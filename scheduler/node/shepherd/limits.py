@@ -95,7 +95,8 @@ def descriptors_for(plan: Plan) -> int:
     tasks = len(plan["tasks"])
     outputs = 2 * tasks if tasks <= FEW_TASKS else 2
     ports = len(plan["ports"]["names"]) if "ports" in plan else 0
-    return 2 * outputs + 1 + ports + 2 * tasks * (("pmi" in plan) + ("lease" in plan))
+    pairs = tasks * (("pmi" in plan) + ("lease" in plan) + ("stdin" in plan))
+    return 2 * outputs + 1 + ports + 2 * pairs
 
 
 def most_files() -> int:

@@ -18,6 +18,8 @@ from functools import partial
 from pathlib import Path
 
 from . import protocol
+from .channel import Call, Open
+from .console import receive_with
 from .failure import SHORTAGES, unexpected
 from .home import Home, TakenError, directory_prefix, lineage_prefix
 from .linux import IGNORED_SIGNALS, SHEPHERD, libc, now, set_name
@@ -35,6 +37,7 @@ class Link:
     def __init__(self, home: Home, runtime: Path, supervisor: Supervisor) -> None:
         self.daemon: socket.socket | None = None
         self.has_served = False
+        self._calls: socket.socket | None = None  # the daemon's second socket
         self._supervisor = supervisor
         self._poller = select.poll()
         self._unread, self._unsent = bytearray(), bytearray()
@@ -118,7 +121,7 @@ class Link:
     def _receive(self, daemon: socket.socket) -> bool:
         """Handle what the daemon has sent. Returns whether there may be more."""
         try:
-            chunk = daemon.recv(1 << 16)
+            chunk = daemon.recv(1 << 16) if self._calls else self._receive_first(daemon)
             requests = REQUESTS.decode(chunk, self._unread)
         except BlockingIOError:
             return False
@@ -135,12 +138,39 @@ class Link:
                 unexpected(error)
             chunk = b""
         if not chunk:
-            self._poller.unregister(daemon)
-            del self._handlers[daemon.fileno()]
-            daemon.close()
-            self.daemon, self._unread, self._unsent = None, bytearray(), bytearray()
+            for connection in filter(None, (daemon, self._calls)):
+                self._ignore(connection)
+                connection.close()
+            self.daemon = self._calls = None
+            self._unread, self._unsent = bytearray(), bytearray()
             self._supervisor.on_disconnection()
         return bool(chunk)
+
+    def _receive_first(self, daemon: socket.socket) -> bytes:
+        chunk, fds, _, _ = socket.recv_fds(daemon, 1 << 16, 1)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            self._calls = socket.socket(fileno=fd)
+            self.wake_on(fd, partial(self._take_call, self._calls))
+        return chunk
+
+    def _take_call(self, calls: socket.socket) -> None:
+        try:
+            (key, opening, port), fd = receive_with(calls)
+        except BlockingIOError:
+            return
+        except (EOFError, OSError):
+            self._ignore(calls)
+            return
+        if fd is not None:  # or there was no room for it
+            try:
+                self._supervisor.take_call(Call(tuple(key), Open(*opening), port), fd)
+            finally:
+                os.close(fd)
+
+    def _ignore(self, connection: socket.socket) -> None:
+        if self._handlers.pop(connection.fileno(), None):
+            self._poller.unregister(connection)
 
 
 def main() -> None:
@@ -196,7 +226,8 @@ def _serve(link: Link, supervisor: Supervisor) -> None:
     give_up = now() + _FIRST_CALL_SECONDS
     supervisor.node.wake_by(give_up)
     steps = link.wait, supervisor.turn, link.flush, supervisor.node.tmpdirs.unpin
-    while link.daemon or supervisor.node.parts or (not link.has_served and now() < give_up):
+    parts, consoles = supervisor.node.parts, supervisor.node.switchboard.controls
+    while link.daemon or parts or consoles or (not link.has_served and now() < give_up):
         for step in steps:
             try:
                 step()

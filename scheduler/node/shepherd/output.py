@@ -202,6 +202,7 @@ class Streams:
 
     def __init__(self, plan: Plan) -> None:
         self.held: set[int] = set()  # until the tasks have their own
+        self._given: dict[int, Descriptors] = {}  # by rank, in place of what the plan says
         self._plan = plan
         self._limit = Limit(*plan["kept_limit"])
         self._files: dict[str, int] = {}  # by path, for labelled streams
@@ -230,6 +231,10 @@ class Streams:
         self._hold(fd)
         self._sockets.append(self._hold(os.dup(fd)) if fd == self._plan["pmi"]["fd"] else fd)
 
+    def give(self, rank: int, fd: int, *numbers: int) -> None:
+        """Hold a descriptor that the task is to have under those numbers."""
+        self._given[rank] = dict.fromkeys(numbers, self._hold(fd))
+
     def give_to(self, uid: int) -> None:
         """Give the pipes to a user, since only a pipe's owner can open it as /dev/stdout."""
         for pipe in self._shared.values():
@@ -243,6 +248,8 @@ class Streams:
             truncate(plan["truncate"])
         for index, task in enumerate(plan["tasks"]):
             each[index] |= {1: self._output(task, "stdout"), 2: self._output(task, "stderr")}
+            if self._given:
+                each[index] |= self._given.get(task["rank"], {})
             if self._sockets:
                 each[index][plan["pmi"]["fd"]] = self._sockets[index]
         return each

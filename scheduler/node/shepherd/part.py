@@ -17,19 +17,20 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import assert_never
 
-from . import archive, errands, limits, mps, pmi, proctrack, protocol, spawn
+from . import archive, channel, errands, limits, mps, pmi, proctrack, protocol, spawn
 from .cgroups import Cgroups, PartCgroup
 from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories
-from .failure import SpawnFailed, spawn_failure
+from .failure import LaunchError, SpawnFailed, spawn_failure
 from .forking import Forks, Mailbox, become, fork
 from .health import TRIAL_FORKS, NodeHealth
 from .home import Home
 from .lease import PartLease, mind
 from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now, send
 from .mounts import Mounts
-from .output import FLUSH_SECONDS, WRAP_UP, Dropped, OutputPump, Streams
+from .output import FLUSH_SECONDS, WRAP_UP, Descriptors, Dropped, OutputPump, Streams
 from .ports import Ports
 from .protocol import NODE_UNFIT, Barrier, Failed, FailureType, Key, Plan, Report
+from .switchboard import PartConsoles, Switchboard, answer, refuse
 
 _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
@@ -98,6 +99,7 @@ class Node:
         self.cgroups = Cgroups(home.directory)
         self.mounts = Mounts()
         self.pipes, self.pmi_sockets = Poller(), Poller(pmi.SOCKETS_PER_TURN)
+        self.home, self.switchboard = home, Switchboard(self.forks, self.pipes)
         self.lease = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))  # its end, shared with minders
 
     def wake_by(self, deadline: float) -> None:
@@ -184,6 +186,7 @@ class Part:
         self._pmi: pmi.Server | None = None
         self._ports: Ports | None = None
         self._mailbox: Mailbox[spawn.Event] | None = None
+        self._consoles: PartConsoles | None = None  # once it needs any
         self._output = OutputPump(node.pipes, self._warn, self._hand_output_over)
         self._cleanup = Cleanup()
         self._has_harsh_limits = False
@@ -219,6 +222,8 @@ class Part:
 
     def _enter(self, state: State) -> None:
         assert state in TRANSITIONS[self.state], f"{self.key}: {self.state.name} to {state.name}"
+        if self._consoles and state not in _WORKING and self.state <= State.AWAITING_JOBS:
+            self._consoles.hang_up()
         self.state, self.tree.is_working = state, state in _WORKING
 
     def _advance(self) -> None:
@@ -303,6 +308,12 @@ class Part:
             self._cgroup = node.cgroups.take(plan["bounds"])
             self.tree.cgroup_pids = self._cgroup.pids
         streams.open_kept()
+        if "terminal" in plan:
+            streams.give(0, self._own_consoles().open_terminal(self._on_abandoned), 0, 1, 2)
+        elif "stdin" in plan:
+            for task in plan["tasks"]:
+                streams.give(task["rank"], self._own_consoles().new_stdin(), 0)
+            self.alarms.set(self._on_no_caller, plan["stdin"]["patience"])
         if "pmi" in plan:
             callbacks = self._reach_barrier, self._on_pmi_failure, self.alarms.set_once
             self._pmi = pmi.Server(plan["pmi"], node.pmi_sockets, *callbacks)
@@ -436,6 +447,9 @@ class Part:
             if pid in self.tree.tasks:
                 self.meter.add(end)
                 self._on_task_exit(self.tree.tasks.pop(pid), end.status)
+            elif self._consoles and pid in self._consoles.guests:
+                self.meter.add(end)
+                self._consoles.on_guest_exit(pid, end.status)
             else:
                 self._on_fork_exit(pid, end.status)
         finally:  # Even after a fault, the part must not wait for a process that is gone.
@@ -472,6 +486,8 @@ class Part:
             self._status = max(status, self._status or 0)
         if self._pmi:
             self._pmi.on_exit(rank, status)
+        if self._consoles and not (self.tree.tasks and (rank or "stdin" in self._plan)):
+            self._consoles.end_own()
         if self.stop_signal:
             return
         if self._plan.get("has_instance"):
@@ -595,6 +611,62 @@ class Part:
             note, peak = found
             self.meter.sample(peak)
             self.fail("oom", note)
+
+    # Clients' calls, in the working states
+
+    def take_call(self, call: channel.Call, fd: int) -> None:
+        """Open the console that the call is for. If it is too soon, the caller tries again."""
+        opening = call.opening
+        if self.state <= State.STARTING or self.is_frozen:
+            return
+        is_own = not (opening.command or call.port)
+        try:
+            if is_own:
+                if self._consoles:
+                    self._consoles.open_stdin(self._on_abandoned)
+            elif not self.tree.is_working or self.stop_signal:
+                raise LaunchError("the job is ending")
+            elif opening.client in self._own_consoles().clients:
+                raise LaunchError("it has ended while the connection was broken")
+            elif call.port:
+                self._own_consoles().open_port(opening, call.port)
+            else:
+                self._own_consoles().open_command(opening, partial(self._start_guest, opening))
+        except (LaunchError, OSError) as error:
+            refuse(fd, error)
+        else:
+            if not self._node.switchboard.connect(call, fd):
+                answer(fd, channel.End())
+
+    def _own_consoles(self) -> PartConsoles:
+        if not self._consoles:
+            state = self._node.home.directory.parent
+            self._consoles = PartConsoles(self._node.switchboard, self.key, self._plan, state)
+            self.tree.guests = self._consoles.guests
+        return self._consoles
+
+    def _start_guest(self, opening: channel.Open, streams: Descriptors) -> int:
+        plan, cgroups = self._plan, self._node.cgroups
+        rlimits = limits.resolve(plan.get("rlimits", ()), self._note)
+        spawner = spawn.Spawner(plan, Streams(plan), rlimits, self._cgroup, cgroups)
+        limits.set_tag(self.tree.tag)
+        try:
+            return self._watch(spawner.fork_guest(opening.command, opening.term, streams))
+        finally:
+            limits.set_tag(None)
+
+    def _on_no_caller(self) -> None:
+        self._own_consoles().open_stdin(self._on_abandoned, is_late=True)
+
+    def _on_abandoned(self) -> None:
+        if self.stop_signal or not self.tree.is_working:
+            return
+        if "terminal" in self._plan:
+            seconds = self._own_consoles().patience
+            note = f"nobody came back to its terminal within {seconds:g} s (see --detach-timeout)"
+            self.fail("abandoned", note, signal.SIGHUP)
+        else:
+            self.fail("abandoned", "its stdin broke off: the client that sent it did not come back")
 
     # Failing, stopping and freezing, in any state
 

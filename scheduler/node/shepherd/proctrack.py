@@ -14,7 +14,7 @@ import os
 import re
 import signal
 import zlib
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -108,6 +108,7 @@ class ProcessTree:
         self.began = math.inf
         self.starter = 0
         self.tasks: dict[int, int] = {}  # the ranks of the living, by pid
+        self.guests: Collection[int] = ()  # the commands that clients run
         self.cgroup_pids: Callable[[], set[int]] = set
         self.is_working = False  # whether its part is in a state that may make more processes
         self.why_lost = ""  # if it is inherited from a shepherd that died
@@ -148,7 +149,7 @@ class ProcessTable:
             roots = [pid for pid in self._table if self._owners[pid] is tree or pid in known]
             roots += (pid for pid in self._in_old_cgroups if not self._owners.get(pid))
             return [found for found in self._with_descendants(roots) if not found.dead]
-        roots = [*tree.tasks, *(pid for pid in self._orphans if self._owns(tree, pid))]
+        roots = [*tree.tasks, *tree.guests, *(p for p in self._orphans if self._owns(tree, p))]
         if tree.starter:
             roots.append(tree.starter)
         if self._orphans:  # which may have forked and exited since they were listed

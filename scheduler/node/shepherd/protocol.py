@@ -4,8 +4,9 @@ A line is a JSON list of messages. A message is a list of its class's name in lo
 its fields, so the names of those classes and the order of their fields are the format. JSON turns
 the tuples inside a field into lists; only those that are a `Key` are made tuples again.
 
-A connection begins with `Hello`, `Open` and `Opened`. The daemon then adopts its
-parts, and the shepherd repeats each one's reports until the daemon says `Forget`.
+A connection begins with `Hello`, `Open` and `Opened`. The daemon then adopts its parts, and the
+shepherd repeats each one's reports until the daemon says `Forget`. Before `Open` comes a space, and
+with it a second socket, which brings each `channel.Call`.
 
 A shepherd outlives an upgrade, so a change that an older one would misread needs a new VERSION.
 An addition needs a new REVISION: an older shepherd then keeps its jobs, and is given no more.
@@ -36,7 +37,7 @@ Abilities = dict[str, tuple[bool, str]]  # for each kind of bound: whether, and 
 # fmt: off
 FailureType = Literal[  # mypy holds these to the model's, which a shepherd may not import.
     "timeout", "wait-timeout", "exec", "exit-timeout", "exit-on-error", "oom", "gpu-oom", "mpi",
-    "mpi-abort", "lost", "node-lost", "node-unfit",
+    "mpi-abort", "lost", "node-lost", "node-unfit", "abandoned",
 ]
 # fmt: on
 Miss = Literal["starting", "ended", "frozen", "silent"]  # why a part has not got a signal
@@ -114,6 +115,14 @@ class PortsPlan(TypedDict):
     parties: int  # the nodes that must know them
 
 
+class StdinPlan(TypedDict):
+    """The stdin that a client sends to each task."""
+
+    is_typed: bool
+    readers: int  # the job's tasks
+    patience: float  # the seconds for which it may have no client
+
+
 def port_stand_in(name: str) -> str:
     return f"<port:{name}>"  # A task's own variables hold no text of the user's.
 
@@ -155,6 +164,13 @@ class Plan(TypedDict):
     # Its task is an instance's script. At its exit the part waits at a barrier of no parties, so
     # that the instance's jobs still have its files and its background processes.
     has_instance: NotRequired[bool]
+    terminal: NotRequired[tuple[int, int]]  # Task 0 is here, and gets one: rows and columns.
+    stdin: NotRequired[StdinPlan]
+    detach_timeout: NotRequired[float]
+    # For the command of a client: laid over the first task's variables, and what goes before it
+    # without and with a terminal.
+    guest_variables: NotRequired[dict[str, str]]
+    guest_prefixes: NotRequired[tuple[list[str], list[str]]]
     pmi: NotRequired[PmiPlan]
     mps: NotRequired[MpsPlan]
     ports: NotRequired[PortsPlan]

@@ -4,8 +4,8 @@ The shepherd starts them itself when nothing can make it wait. Otherwise it fork
 may block as long as it likes. When the starter exits, its tasks become the shepherd's children.
 
 Each task is made by the C library's posix_spawn, which can have it born in a v2 cgroup: to move a
-process there can take 20 ms. Only limits that are too harsh for the caller to take on itself need a
-fork before the exec.
+process there can take 20 ms. Only a terminal, and limits that are too harsh for the caller to take
+on itself, need a fork before the exec.
 """
 
 import binascii
@@ -16,11 +16,13 @@ import fcntl
 import os
 import resource
 import shutil
+import signal
 import stat
 import subprocess
+import termios
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
@@ -46,7 +48,8 @@ from .output import Descriptors, Dropped, OutputHelper, Streams
 from .protocol import Codec, Plan, TaskPlan
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-_MAY_BLOCK = frozenset({"files", "user", "group", "mps"})  # keys of a plan
+_MAY_BLOCK = frozenset({"files", "user", "group", "mps", "terminal"})  # keys of a plan
+_PMI = "PMI_FD", "PMI_RANK", "PMI_SIZE"
 _SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
 _Opaque = ctypes.c_uint64 * 64  # larger than posix_spawn's structures, and than a signal set
 _Pid = ctypes.c_int * 1
@@ -82,6 +85,7 @@ class Lacking(NamedTuple):
 Event = TaskSpawned | HelperForked | Note | Lacking | SpawnFailed | Dropped
 EVENTS = Codec[Event](Event)
 Post = Callable[[Event], None]
+_Execute = Callable[[str, list[str], dict[str, str], Descriptors, Limits], int]
 
 
 class Spawner:
@@ -166,6 +170,39 @@ class Spawner:
             os.chown(plan["tmpdir"], plan["user"], -1, follow_symlinks=False)
         return fork(work, [mailbox.fd, *self._streams.held])
 
+    def fork_guest(self, argv: Sequence[str], term: str, streams: Descriptors) -> int:
+        """Fork a client's command. It is the first task's like, with all that the part has."""
+        plan, first = self._plan, self._plan["tasks"][0]
+        prefix = plan.get("guest_prefixes", ([], []))[os.isatty(streams[0])]
+        variables = {name: value for name, value in first["variables"].items() if name not in _PMI}
+        variables |= plan.get("guest_variables", {}) | ({"TERM": term} if term else {})
+        guest: TaskPlan = {**first, "argv": [*prefix, *argv], "variables": variables}
+
+        def work() -> None:
+            os.setsid()
+            for number, fd in streams.items():
+                os.dup2(fd, number)
+            try:
+                self._join_part()
+                self._enter_directory()
+                if cpus := {cpu for task in plan["tasks"] for cpu in task["cpus"] or ()}:
+                    _pin(cpus)
+                self._start(guest, streams, _become_program)
+            except Exception as error:
+                failure = spawn_failure(error)
+                os.write(2, os.fsencode(f"skerry: {failure.note}\n"))
+                os._exit(failure.status >> 8 if failure.status else 126)
+
+        return fork(work, streams.values())
+
+    def _join_part(self) -> bool:
+        """Enter the cgroup, and become the user. Return False if the group cannot be had."""
+        if self._oom_score is not None:
+            self._oom_guard.set_score(self._oom_score, is_fork=True)
+        if self._cgroup:
+            self._cgroup.enter()
+        return become(self._plan.get("user"), self._plan.get("group"))
+
     def _run_as_starter(self, mailbox: Mailbox[Event]) -> None:
         plan, streams, post = self._plan, self._streams, mailbox.post
         os.setsid()
@@ -173,13 +210,10 @@ class Spawner:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 8 * (len(plan["tasks"]) + 2) > soft:  # The tasks get the soft limit back.
             self._rlimits = limits.apply({resource.RLIMIT_NOFILE: hard}) | self._rlimits
-        if self._oom_score is not None:
-            self._oom_guard.set_score(self._oom_score, is_fork=True)
-        if self._cgroup:
-            self._cgroup.enter()
         if "user" in plan:
             streams.give_to(plan["user"])
-        if not become(plan.get("user"), name := plan.get("group")):
+        if not self._join_part():
+            name = plan["group"]
             post(Note(f"it may not take the group {name!r} here, so its files get the usual one"))
         if "probe" in plan:
             environment = plan["environments"][plan["tasks"][0]["environment"]]
@@ -194,9 +228,13 @@ class Spawner:
 
     def _prepare(self) -> list[Descriptors]:
         """Take on the directory and umask, and return the descriptors that each task inherits."""
+        if "files" in self._plan:
+            _unpack(self._plan["tmpdir"], self._plan["files"])
+        self._enter_directory()
+        return self._streams.open()
+
+    def _enter_directory(self) -> None:
         plan = self._plan
-        if "files" in plan:
-            _unpack(plan["tmpdir"], plan["files"])
         try:
             os.chdir(plan["cwd"])
         except OSError as error:
@@ -206,7 +244,6 @@ class Spawner:
             _mend_directories(environment, plan["tmpdir"])
         if "umask" in plan:
             os.umask(plan["umask"])
-        return self._streams.open()
 
     def _start_each(self, descriptors: list[Descriptors], post: Post) -> None:
         plan, tasks = self._plan, self._plan["tasks"]
@@ -223,7 +260,7 @@ class Spawner:
             at, clock = time.time(), now()
             post(TaskSpawned(self._start(task, descriptors[index]), task["rank"], at, clock))
 
-    def _start(self, task: TaskPlan, streams: Descriptors) -> int:
+    def _start(self, task: TaskPlan, streams: Descriptors, execute: _Execute | None = None) -> int:
         """Start the task as a session's leader, and return its pid."""
         environment = self._plan["environments"][task["environment"]] | task["variables"]
         argv, rlimits, birthplace = task["argv"], self._rlimits, self._birthplace
@@ -236,7 +273,9 @@ class Spawner:
             raise LaunchError(f"the program {argv[0]!r} was not found{where}", 127)
         # Only a spawn can put it into a cgroup, and whoever names one has looked at the limits.
         is_harsh = rlimits and not birthplace and limits.are_harsh(rlimits)
-        execute = _fork_and_execute if is_harsh else partial(_spawn, birthplace)
+        if is_harsh or ("terminal" in self._plan and not task["rank"]):
+            execute = execute or _fork_and_execute
+        execute = execute or partial(_spawn, birthplace)
         try:
             try:
                 return execute(path, argv, environment, streams, rlimits)
@@ -281,6 +320,7 @@ def _fork_and_execute(
     def prepare_child() -> None:
         for number, fd in others.items():
             os.dup2(fd, number)
+        _take_terminal(fds)
         limits.apply(rlimits)
 
     # Each number must be in use here, or Popen could take it for its own pipe.
@@ -294,6 +334,23 @@ def _fork_and_execute(
             os.close(fd)
     child.returncode = 0  # or Popen would reap it, and the shepherd never learn its status
     return child.pid
+
+
+def _become_program(
+    path: str, argv: list[str], env: dict[str, str], fds: Descriptors, rlimits: Limits
+) -> int:
+    _take_terminal(fds)
+    for signum in IGNORED_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    limits.apply(rlimits)
+    os.execve(path, argv, env)
+
+
+def _take_terminal(fds: Descriptors) -> None:
+    """Make a console's terminal, which is all three streams, that of the new session."""
+    if fds[0] == fds[1]:
+        with contextlib.suppress(OSError):  # A first try has, if this is one with /bin/sh.
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 @lru_cache(maxsize=64)  # Short jobs get the same few numbers over and over.

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import assert_never
 
-from . import errands, limits, linux, protocol
+from . import channel, errands, limits, linux, protocol
 from .cleanup import Command, command_in, remove_all
 from .failure import SHORTAGES, unexpected
 from .health import shortage_of
@@ -164,6 +164,11 @@ class Supervisor:
                 misses.append("silent")
         self._release_reports()
         self.outbox.append(protocol.Signaled(request.number, misses))
+
+    def take_call(self, call: channel.Call, fd: int) -> None:
+        """Lead a caller's socket to its console, which may have outlived the part."""
+        if not self.node.switchboard.connect(call, fd) and (part := self._parts.get(call.key)):
+            part.take_call(call, fd)
 
     def _open(self, request: protocol.Open) -> None:
         journal, cgroups = self._journal, self.node.cgroups

@@ -110,6 +110,7 @@ class Containers:
             plan["environments"] = [client | _for_apptainer(each) for each in environments]
             for box in boxes:
                 box.wrap([program, *box.apptainer(container)], _for_apptainer(box.variables))
+            plan["guest_prefixes"] = ([program, *boxes[0].apptainer(container)],) * 2
             return
         files = [f".skerry-environment-{index}" for index in range(len(environments))]
         rest = [_file_away(plan, *each) for each in zip(files, environments, strict=True)]
@@ -121,7 +122,8 @@ class Containers:
             inside = [container.image, *_preamble(plan, runtime)]
             box.wrap([program, *run, *passing, "--", *inside], box.variables)
         _spare_the_client(plan, runtime, launch.uid)
-        names = [box.name for box in boxes]
+        names, enter = [box.name for box in boxes], [program, "exec", "--interactive"]
+        plan["guest_prefixes"] = [*enter, names[0]], [*enter, "--tty", "--env=TERM", names[0]]
         plan["cleanup"] = removal(runtime, program, names, plan["tmpdir"])
         if runtime == "docker":
             plan["probe"] = _script(_PROBE, program)
@@ -188,6 +190,7 @@ class _TaskContainer:
     def _run(self) -> list[str]:
         plan = self._plan
         rlimits = [(name, soft) for name, soft in plan.get("rlimits", ()) if name != "as"]
+        has_terminal = "terminal" in plan and not self._task["rank"]
         options = [
             "run",
             "--rm",
@@ -201,7 +204,8 @@ class _TaskContainer:
             "--security-opt=no-new-privileges",
             "--security-opt=label=disable",  # SELinux would deny the mounts
             f"--workdir={plan['cwd']}",
-            *["--interactive"] * (self._task["stdin"] is not None),
+            *["--interactive"] * (has_terminal or "stdin" in plan or bool(self._task["stdin"])),
+            *["--tty"] * has_terminal,
             *self._mounts(),
             *(f"--ulimit={name}={_soft_and_hard(name, soft)}" for name, soft in rlimits),
         ]

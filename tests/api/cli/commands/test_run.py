@@ -27,15 +27,6 @@ def test_run_adds_nothing_to_a_job_that_completes(daemon):
     assert (done.returncode, done.stdout, done.stderr) == (0, f"{daemon.directory} x 0,1\n", "")
 
 
-def test_run_says_so_when_its_stdin_does_not_reach_the_job(daemon):
-    (daemon.directory / "deck").write_text("a\nb\n")
-    assert "--input" in daemon.cli("run", "wc", input="a\n").stderr
-    with (daemon.directory / "deck").open("rb", buffering=0) as deck:
-        assert "--input" in daemon.cli("run", "wc", stdin=deck).stderr
-        deck.readline()  # as `while read` does
-        assert daemon.cli("run", "wc", stdin=deck).stderr == ""
-
-
 def test_a_dry_run_refuses_what_a_submission_would(skerry):
     done = skerry("run", "--dry-run", "-o", "gpu-afinity=per-task", "true")
     assert done.returncode == 1 and "did you mean 'gpu-affinity'" in done.stderr
