@@ -82,16 +82,19 @@ class KeptFileService:
         jobspec = self._jobspecs.get(job.jobspec_id)
         if not jobspec.keep:
             return _Index(None, {}, 0)
-        return await asyncio.to_thread(self._index_of, job.id, jobspec.scratch)
+        return await asyncio.to_thread(
+            self._index_of, job.id, job.public["attempt"], jobspec.scratch
+        )
 
-    def _read_index(self, job: int, is_scratch: bool) -> _Index:
+    def _read_index(self, job: int, attempts: int, is_scratch: bool) -> _Index:
         """Merge the archives of the last attempt that left any.
 
         Where nodes have different files of one path, the first node's has that path. But outside
         a scratch directory they may have seen one file as it grew, so there the newest has it.
         """
-        parts, files = archived_parts(self._state, job), dict[str, _File]()
-        attempt = parts[-1].attempt if parts else None
+        # After a backup has been restored, there may be some of attempts that are not on record.
+        parts = [part for part in archived_parts(self._state, job) if part.attempt <= attempts]
+        attempt, files = parts[-1].attempt if parts else None, dict[str, _File]()
         others: dict[tuple[str, int, int, int], _File] = {}
         for part in (each for each in parts if each.attempt == attempt):
             for file in _files_in(archive_path(self._state, part)):

@@ -81,3 +81,25 @@ def test_a_key_with_no_value_is_not_sent_to_look_for_quotes():
 
 def test_a_misspelt_command_is_one_fault():
     assert str(only_fault({"comand": ["app"]})) == "/comand: unknown key; did you mean 'command'?"
+
+
+def test_files_output_and_a_gpu_model_have_keys():
+    files = {"run": "#!/bin/sh\n", "a/b": {"mode": 0o100644, "encoding": "base64", "data": "/w=="}}
+    keys = {"files": files, "keep": ["out/*"], "output": "log", "gpus": 1, "gpu_model": "A100"}
+    spec = parse({"command": ["app"], **keys})
+
+    expected = [("a/b", 0o100644, b"\xff"), ("run", 0o100700, b"#!/bin/sh\n")]
+    assert [file[:3] for file in spec.files] == expected
+    assert (spec.keep, spec.shell.stderr.path, spec.request.gpu.model) == (
+        ("out/*",),
+        "log",
+        "A100",
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "pointer"),
+    [({"files": {"../a": ""}}, "/files/..~1a"), ({"output": "{{no}}"}, "/output")],
+)
+def test_a_fault_in_those_points_into_the_short_form(keys, pointer):
+    assert only_fault({"command": ["app"], **keys}).pointer == pointer

@@ -121,7 +121,7 @@ def test_patterns_match_as_in_a_shell_and_a_directory_is_kept_whole(daemon):
         ".o", "aa/b/c/x.log", "aa/y.log", "d/.e/i", "d/j", "linked/k", "m", "n[1]", "to-m"
     ]  # fmt: skip
     assert job["result"] == "COMPLETED"
-    assert job["warnings"] == ["no file matches 'none*', which it was to keep"]
+    assert job["warnings"] == ["no file matches what it was to keep: 'none*'"]
 
 
 @on_each_node

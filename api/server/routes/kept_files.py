@@ -1,7 +1,6 @@
 """The routes that list and download the files which a job has kept."""
 
 from collections.abc import AsyncIterator
-from urllib.parse import quote
 
 from pydantic import Field
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -40,11 +39,10 @@ class Download(StreamingResponse):
 
     media_type = "application/octet-stream"
 
-    def __init__(self, path: str, size: int, chunks: AsyncIterator[bytes]) -> None:
-        name = quote(path.rpartition("/")[2], safe="")
+    def __init__(self, size: int, chunks: AsyncIterator[bytes]) -> None:
         # Shown as a page of this origin, a job's file could read the token of whoever opens it.
         headers = {
-            "Content-Disposition": f"attachment; filename=\"{name}\"; filename*=UTF-8''{name}",
+            "Content-Disposition": "attachment",
             "Content-Security-Policy": "sandbox; default-src 'none'",
             "X-Content-Type-Options": "nosniff",
             "Content-Length": str(size),
@@ -66,5 +64,4 @@ async def get_kept_file(
     services: Services, caller: Caller, id: str, path: str, query: _RangeQuery
 ) -> Download:
     """One of those files. The slashes in its path need no escaping."""
-    size, chunks = await services.kept_files.read(caller, id, path, query.offset, query.length)
-    return Download(path, size, chunks)
+    return Download(*await services.kept_files.read(caller, id, path, query.offset, query.length))

@@ -165,8 +165,11 @@ def _add_ports(plan: Plan, launch: NodeLaunch) -> None:
 
 def _keep(plan: Plan, launch: NodeLaunch, state_dir: Path) -> KeepPlan:
     layout, templates = launch.layout, Templates(launch, plan["tmpdir"])
-    tasks = range(len(layout.ranks))
-    patterns = (templates.expand(each, index) for each in launch.jobspec.keep for index in tasks)
+    patterns = (
+        templates.expand(each, index)
+        for each in launch.jobspec.keep
+        for index in range(len(layout.ranks) if "{{task" in each else 1)
+    )
     spool = plan.get("spool")
     return {
         "patterns": list(dict.fromkeys(patterns)),

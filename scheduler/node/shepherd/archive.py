@@ -24,7 +24,7 @@ from .protocol import Plan, json_line
 
 LOST = "some of its files could not be kept"
 _CHUNK = 1 << 20
-_NAMED = 3  # files in one warning
+_NAMED, _NAME_LENGTH = 10, 200  # in one warning
 _TRIES = 3  # for a file that shrinks, as one may that another node is still writing
 _ONE_PATH = 256  # So many characters count as one more file, since the daemon holds all the names.
 _ALL_BELOW = ("**", "")  # follows a directory that has matched; "" stands for any file, even hidden
@@ -95,15 +95,19 @@ class _Keeper:
                         break
                     self._seen.add(path)
                     self._add(path)
-            if is_idle and keep["is_first"]:
-                yield Dropped(f"{where}no file matches {pattern!r}, which it was to keep", False)
+            if is_idle and keep["is_first"] and self._room >= 0:
+                self._trouble(pattern, "no file matches what it was to keep", False)
         if self._room < 0:
             advice = "pack them into one, as with tar"
             yield Dropped(f"{where}{LOST}: the limit is {keep['most']:,} files; {advice}")
         for (cause, is_loss), paths in self._troubles.items():
-            named = ", ".join(repr(_as_text(path)) for path in islice(paths, _NAMED))
+            named = ", ".join(
+                repr(_as_text(path)[-_NAME_LENGTH:]) for path in islice(paths, _NAMED)
+            )
             more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
             yield Dropped(f"{where}{cause}: {named}{more}", is_loss)
+        if not os.fstat(self._archive).st_nlink:
+            yield Dropped(f"{where}{LOST}: they were deleted from the state directory")
         os.close(self._archive)  # A file server may refuse what was written only now.
 
     def _matches(self, pattern: str) -> Iterator[str]:

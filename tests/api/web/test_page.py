@@ -167,6 +167,19 @@ def test_a_jobs_name_and_live_output_stay_text_until_it_is_canceled(tab, daemon,
     expect(region(page, "Placement").locator(".gpu.held")).to_have_count(1)
 
 
+def test_a_kept_file_is_listed_as_text_and_saved_without_being_shown(tab, daemon):
+    name = HOSTILE.partition("</")[0] + "#?.html"
+    short = {"command": ["true"], "scratch": True, "files": {f"a/{name}": HOSTILE}, "keep": ["a"]}
+    page = tab.open(f"jobs/{daemon.wait(daemon.submit(short))['id']}")
+    expect(region(page, "Kept files")).to_contain_text(f"a/{name}")
+
+    with page.expect_download() as saving:
+        button(page, f"Download a/{name}").click()
+
+    assert saving.value.path().read_text() == HOSTILE
+    expect(page.locator("main img, main script")).to_have_count(0)
+
+
 def test_the_list_filters_and_pages(tab, daemon):
     bulk = {"jobspec": sleeper("sweep"), "copies": 60}
     ids = daemon.http.post("/v1/jobs/bulk?urgency=0", json=bulk).json()["ids"]

@@ -7,6 +7,7 @@ from skerry.scheduler.model.events import (
     NodeWentDown,
     PartAtBarrier,
     PartEnded,
+    PartExited,
     open_parts,
 )
 from tests.scheduler.core.bench import Bench
@@ -32,6 +33,16 @@ def test_it_waits_for_a_node_that_is_down_and_applies_once_that_is_back():
     bench.advance(131)
 
     assert job.reason["code"] == "exit_timeout"
+
+
+def test_it_spares_a_part_that_only_copies_its_files():
+    bench, job = half_ended()
+
+    bench.tell(PartExited(open_parts(job)[0]))
+    bench.advance(31)
+    bench.finish(job)
+
+    assert job.result == "COMPLETED"
 
 
 def test_an_old_report_leaves_time_for_the_others_to_arrive():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from skerry.scheduler.node.launch.output import kept_path
+from skerry.scheduler.node.launch.output import archive_directory, kept_path
 from skerry.scheduler.store import ended
 from skerry.scheduler.store.search import JobQuery
 
@@ -24,13 +24,16 @@ def test_a_job_and_its_output_go_when_it_has_been_over_for_so_long(in_process):
     output = kept_path(rig.state, over, "stdout")
     output.parent.mkdir(parents=True, exist_ok=True)
     output.touch()
+    (archives := archive_directory(rig.state, over)).mkdir(parents=True)
+    (archives / "1.0").touch()
     rig.time.advance(300)
     rig.nodes.end(over)
 
     rig.time.advance(595)
-    assert rig.stored(over) and output.exists()
+    assert rig.stored(over) and output.exists() and archives.exists()
     rig.time.advance(11)
     assert kept(rig, [active, over]) == [active] and not output.exists()
+    assert not archives.exists()
 
 
 def test_the_first_to_end_go_first_but_not_before_a_waiter_could_see_them(in_process):

@@ -6,7 +6,7 @@ from pathlib import Path
 from skerry.scheduler.fleet.hub.output import Receipts
 from skerry.scheduler.fleet.spool import CHUNK, SpoolSender
 from skerry.scheduler.model.events import PartKey
-from skerry.scheduler.node.launch.output import kept_path, spool_stem
+from skerry.scheduler.node.launch.output import ARCHIVE, archive_path, kept_path, spool_stem
 from skerry.scheduler.node.shepherd.output import Limit
 
 ONE, OTHER = PartKey(2**63 + 7, 1, 1), PartKey(2**63 + 7, 1, 2)
@@ -39,6 +39,16 @@ def test_a_crash_anywhere_in_an_append_loses_and_repeats_no_byte(tmp_path):
         receipts = reopened(state)
         assert (receipts.offsets(ONE), receipts.offsets(OTHER)) == ([5 + written, 0, 0], [10, 0, 0])
         receipts.close()
+
+
+def test_an_archive_takes_nothing_after_a_gap(tmp_path):
+    receipts, archive = reopened(tmp_path), archive_path(tmp_path, ONE)
+    assert receipts.append(ONE, ARCHIVE, b"first", LIMIT) is None
+    archive.write_bytes(b"fi")  # as a full disk leaves it
+
+    assert receipts.append(ONE, ARCHIVE, b"second", LIMIT).is_loss
+    assert archive.read_bytes() == b"fi"
+    receipts.close()
 
 
 def test_an_unfinished_line_is_sent_apart_from_whole_ones_even_after_a_backlog(tmp_path):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import File, Stream
 from skerry.scheduler.model.events import PartEnded, PartNoted
+from skerry.scheduler.node.launch.output import archive_path
 from tests import needs
 from tests.scheduler.node.rig import CPUS, is_alive, job, keys
 from tests.scheduler.node.shepherd.jobs import HIDING_PLACES
@@ -45,6 +46,19 @@ def test_a_task_has_its_users_ids_and_login_and_no_privilege(node):
     assert uids.split()[1:] == [str(NOBODY.pw_uid)] * 4
     assert int(capabilities.split()[1], 16) == 0
     assert node.run(theirs("id -u; id -G", uid=54321)).stdout.split() == ["54321", "65534"]
+
+
+def test_files_are_kept_with_the_users_rights(node, public):
+    (secret := public / "secret").write_text("password\n")
+    secret.chmod(0o600)
+    line = f"echo mine > own; ln -s {secret} link; mkdir -p out/shut; chmod 0 out/shut"
+    launch = theirs(line)
+    launch = replace(launch, jobspec=launch.jobspec._replace(scratch=True, keep=("*",)))
+
+    assert set(node.run(launch).losses) == {"not kept (Permission denied): 'link', 'out/shut/'"}
+    archive = archive_path(node.state, keys(launch)[0])
+    assert b"mine" in archive.read_bytes() and b"password" not in archive.read_bytes()
+    assert (archive.stat().st_uid, stat.S_IMODE(archive.stat().st_mode)) == (0, 0o600)
 
 
 def test_what_only_root_may_open_is_out_of_reach(node, public):
