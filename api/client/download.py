@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skerry.api.client.rest import RestClient
+from skerry.api.client.rest import FILE_PIECE, RestClient
 from skerry.jobspec.errors import SkerryError, quote
 
 if TYPE_CHECKING:
@@ -34,18 +34,38 @@ def download(
         warn(warning)
     if kept["files"] and kept["attempt"] != job["attempt"]:
         warn(f"its files are those of attempt {kept['attempt']}: no later one could keep any")
-    faults = []
+    faults, contents, start = [], _Contents(client, job_id, kept["size"]), 0
     for file in kept["files"]:
         directory.mkdir(parents=True, exist_ok=True)
         try:
-            _write(directory, file, client.file(job_id, file["path"], file["size"]))
+            _write(directory, file, contents.of(file, start))
         except OSError as error:
             faults.append(f"{quote(file['path'])} ({error.strerror})")
         else:
             yield directory / file["path"]
+        start += file["size"]
     if faults:
         more = f" and {len(faults) - _NAMED:,} more" if faults[_NAMED:] else ""
         raise SkerryError(f"cannot write {', '.join(faults[:_NAMED])}{more} in {directory}")
+
+
+class _Contents:
+    """Reads a job's files as if they were joined, so that small ones share a request."""
+
+    def __init__(self, client: RestClient, job_id: str, size: int) -> None:
+        self._client, self._job_id, self._size = client, job_id, size
+        self._held, self._held_from = b"", 0
+
+    def of(self, file: KeptFileView, start: int) -> Iterator[bytes]:
+        position, end = start, start + file["size"]
+        while position < end:
+            if position >= self._held_from + len(self._held):
+                self._held_from, path = position, file["path"]
+                self._held = self._client.file(self._job_id, path, position - start, onward=True)
+                if not 0 < len(self._held) == min(FILE_PIECE, self._size - position):
+                    raise SkerryError(f"the daemon sent {quote(path)} in another size than listed")
+            yield (piece := self._held[position - self._held_from : end - self._held_from])
+            position += len(piece)
 
 
 def _write(directory: Path, file: KeptFileView, pieces: Iterable[bytes]) -> None:

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
@@ -16,7 +15,6 @@ from skerry.api.client.transport import RefusedError, Reply, Request, Transport,
 from skerry.api.submit import Document
 from skerry.api.text.job_text import has_ended_badly
 from skerry.jobspec import jobid
-from skerry.jobspec.errors import SkerryError
 
 if TYPE_CHECKING:
     from skerry.api.text.job_text import AnyJob
@@ -31,7 +29,7 @@ MOST_IDS = 100_000  # in the body of one call
 PAGE = 1000  # the most that the daemon lists at once
 _LONG_POLL = 30.0  # below the idle limit of common proxies
 _FRUITLESS_READS = 3
-_PIECE = 8 << 20  # bytes of a kept file that are held at once
+FILE_PIECE = 8 << 20  # bytes of a kept file that are held at once
 
 
 class RestClient:
@@ -132,18 +130,13 @@ class RestClient:
     def files(self, job_id: str, limit: int | None = None) -> views.KeptFilesView:
         return self.transport.call(Request("GET", f"{_job_path(job_id)}/files", {"limit": limit}))
 
-    def file(self, job_id: str, path: str, size: int | None = None) -> Iterator[bytes]:
-        """Yield a kept file in pieces. Each is a request, and so is asked again after a restart."""
-        route, offset = f"{_job_path(job_id)}/files/{quote(path, errors='replace')}", 0
-        while offset != size:
-            request = Request[bytes]("GET", route, {"offset": offset, "length": _PIECE})
-            piece = self.transport.with_retries(partial(self.transport.read, request))
-            if size is not None and len(piece) != min(_PIECE, size - offset):
-                raise SkerryError(f"the daemon sent {path!r} in another size than it listed")
-            yield piece
-            offset += len(piece)
-            if len(piece) < _PIECE:
-                return
+    def file(self, job_id: str, path: str, offset: int, *, onward: bool = False) -> bytes:
+        """Return a kept file's next FILE_PIECE bytes. With `onward`, later files fill them up."""
+        route = f"{_job_path(job_id)}/files/{quote(path, errors='replace')}"
+        query = {"offset": offset, "length": FILE_PIECE, "onward": "true" if onward else None}
+        return self.transport.with_retries(
+            lambda: self.transport.read(Request("GET", route, query))
+        )
 
     def attempts(self, job_id: str) -> views.AttemptsView:
         return self.transport.call(Request("GET", f"{_job_path(job_id)}/attempts"))

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +20,12 @@ from skerry.scheduler.node.launch.output import KEPT_FILES, archive_path, archiv
 from skerry.scheduler.node.shepherd.archive import Entry
 from skerry.scheduler.service import errors
 from skerry.scheduler.service.permissions import Caller, Lookup
+from skerry.scheduler.service.queries import FileRange
 from skerry.scheduler.store.jobspecs import JobspecCache
 
 _CHUNK_BYTES = 1 << 20
 _LONGEST_LINE = 32 << 10  # A byte of a path takes up to six in JSON.
-_INDEXES = 4  # that are held, since a fetch asks for each file in turn
+_INDEXES = 4  # that are held, since a fetch takes many requests
 _ENTRY = msgspec.json.Decoder(Entry)
 
 
@@ -39,8 +42,9 @@ class _File(msgspec.Struct, frozen=True, gc=False):
 
 class _Index(NamedTuple):
     attempt: int | None
-    files: dict[str, _File]  # in the order of the paths under which they are served
-    size: int
+    paths: list[str]  # under which the files are served, sorted
+    files: list[_File]
+    starts: list[int]  # of each, and of the end, if they were all joined
 
 
 class KeptFileService:
@@ -51,26 +55,28 @@ class KeptFileService:
         self._index_of = lru_cache(_INDEXES)(self._read_index)  # An ended job's never changes.
 
     async def listing(self, caller: Caller, id: str, limit: int | None) -> KeptFilesView:
-        attempt, files, size = await self._index(caller, id)
-        listed = TimeSlice().paced(islice(files.items(), limit))
+        attempt, paths, files, starts = await self._index(caller, id)
+        listed = TimeSlice().paced(islice(zip(paths, files, strict=True), limit))
         views = [_view(path, file) async for path, file in listed]
-        return {"files": views, "total": len(files), "size": size, "attempt": attempt}
+        return {"files": views, "total": len(files), "size": starts[-1], "attempt": attempt}
 
     async def read(
-        self, caller: Caller, id: str, path: str, offset: int, length: int | None
+        self, caller: Caller, id: str, path: str, wanted: FileRange
     ) -> tuple[int, AsyncIterator[bytes]]:
-        """Return how many bytes the file has from `offset` on, up to `length`, and those bytes."""
-        if not (file := (await self._index(caller, id)).files.get(path)):
+        """Return how many bytes there are in that range of the file, and those bytes."""
+        index = await self._index(caller, id)
+        if index.paths[(at := bisect_left(index.paths, path)) : at + 1] != [path]:
             raise errors.NotFoundError(f"the job has kept no file {quote(path)}")
-        start = file.offset + min(offset, file.size)
-        end = file.offset + min(file.size, file.size if length is None else offset + length)
+        end = index.starts[-1 if wanted.onward else at + 1]
+        start = min(index.starts[at] + wanted.offset, end)
+        end = end if wanted.length is None else min(start + wanted.length, end)
         # Once the reply has begun, a fault can only break it off.
-        first = await asyncio.to_thread(_read, file, start, end)
+        first = await asyncio.to_thread(_read, index, start, end)
 
         async def chunks(chunk: bytes, position: int) -> AsyncIterator[bytes]:
             yield chunk
             while (position := position + len(chunk)) < end:
-                yield (chunk := await asyncio.to_thread(_read, file, position, end))
+                yield (chunk := await asyncio.to_thread(_read, index, position, end))
 
         return end - start, chunks(first, start)
 
@@ -81,7 +87,7 @@ class KeptFileService:
             raise errors.ConflictError(message)
         jobspec = self._jobspecs.get(job.jobspec_id)
         if not jobspec.keep:
-            return _Index(None, {}, 0)
+            return _Index(None, [], [], [0])
         return await asyncio.to_thread(
             self._index_of, job.id, job.public["attempt"], jobspec.scratch
         )
@@ -107,8 +113,9 @@ class KeptFileService:
             path = f"{file.path}@{file.node}"
             while files.setdefault(path, file) is not file:
                 path += "@"
-        ordered = {path: files[path] for path in sorted(files)}
-        return _Index(attempt, ordered, sum(file.size for file in files.values()))
+        paths = sorted(files)
+        ordered = [files[path] for path in paths]
+        return _Index(attempt, paths, ordered, [0, *accumulate(file.size for file in ordered)])
 
 
 def _identity(file: _File) -> tuple[str, int, int, int]:
@@ -136,12 +143,16 @@ def _view(path: str, file: _File) -> KeptFileView:
     return {"path": path, "size": file.size, "mode": file.mode, "mtime": mtime, "node": file.node}
 
 
-def _read(file: _File, start: int, end: int) -> bytes:
-    size = min(_CHUNK_BYTES, end - start)
-    try:
-        with file.archive.open("rb", buffering=0) as archive:
-            if len(chunk := os.pread(archive.fileno(), size, start)) == size:
-                return chunk
-    except FileNotFoundError:
-        pass
-    raise errors.NotFoundError(f"{quote(file.path)} has been deleted from the state directory")
+def _read(index: _Index, start: int, end: int) -> bytes:
+    """Return the next chunk of that range of the joined files."""
+    chunk, end = bytearray(), min(end, start + _CHUNK_BYTES)
+    while (position := start + len(chunk)) < end:
+        at = bisect_right(index.starts, position) - 1
+        file, size, piece = index.files[at], min(index.starts[at + 1], end) - position, b""
+        with suppress(FileNotFoundError), file.archive.open("rb", buffering=0) as archive:
+            piece = os.pread(archive.fileno(), size, file.offset + position - index.starts[at])
+        if len(piece) < size:
+            message = f"{quote(file.path)} has been deleted from the state directory"
+            raise errors.NotFoundError(message)
+        chunk += piece
+    return bytes(chunk)

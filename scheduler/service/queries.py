@@ -98,3 +98,14 @@ class UsageFilter(InstanceQuery):
     """Seconds since 1970."""
     user: str | None = None
     by: UsageKey = "user"
+
+
+class FileRange(Query):
+    """Which bytes of a kept file are wanted."""
+
+    offset: int = Field(0, ge=0, lt=2**62)
+    """In bytes, to resume."""
+    length: int | None = Field(None, ge=0, lt=2**62)
+    """The most bytes to send. By default, all the rest."""
+    onward: Flag = False
+    """Go on with the files that follow it in the list, with nothing between them."""

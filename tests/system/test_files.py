@@ -99,12 +99,14 @@ def test_curl_alone_will_do(daemon):
 
 def test_the_client_lists_reads_and_fetches(daemon, tmp_path):
     client = Client(daemon.url, daemon.token)
-    text = "head -c 20000000 /dev/zero >> in; : > empty"
+    text = "head -c 20000000 /dev/zero >> in; : > empty; echo 1 | tee a > z"
     job = client.submit(build(["sh", "-c", text], scratch=True, files={"in": b"\xff"}, keep="*"))
     client.wait(job)
 
-    assert [(f.path, f.size) for f in client.files(job)] == [("empty", 0), ("in", 20_000_001)]
-    assert client.fetch(job, tmp_path) == [tmp_path / "empty", tmp_path / "in"]
+    sizes = {"a": 2, "empty": 0, "in": 20_000_001, "z": 2}
+    assert [(f.path, f.size) for f in client.files(job)] == [*sizes.items()]
+    assert client.fetch(job, tmp_path) == [tmp_path / name for name in sizes]
+    assert (tmp_path / "a").read_text() == (tmp_path / "z").read_text() == "1\n"
     whole = b"\xff" + bytes(20_000_000)
     assert client.read_file(job, "in") == (tmp_path / "in").read_bytes() == whole
     with pytest.raises(RefusedError, match="has kept no file"):

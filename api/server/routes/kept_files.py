@@ -10,7 +10,7 @@ from skerry.api.server.routing import Json, Router
 from skerry.scheduler.model.views.jobs import KeptFilesView
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.permissions import Caller
-from skerry.scheduler.service.queries import Query
+from skerry.scheduler.service.queries import FileRange, Query
 
 route = Router("jobs")
 
@@ -25,13 +25,6 @@ register_url_convertor("file", _FilePath())
 class _ListingQuery(Query):
     limit: int | None = Field(None, ge=0, lt=2**62)
     """List only the first so many. By default, all."""
-
-
-class _RangeQuery(Query):
-    offset: int = Field(0, ge=0, lt=2**62)
-    """In bytes, to resume."""
-    length: int | None = Field(None, ge=0, lt=2**62)
-    """The most bytes to send. By default, all the rest."""
 
 
 class Download(StreamingResponse):
@@ -61,7 +54,7 @@ async def list_files(
 
 @route("GET /v1/jobs/{id}/files/{path:file}")
 async def get_kept_file(
-    services: Services, caller: Caller, id: str, path: str, query: _RangeQuery
+    services: Services, caller: Caller, id: str, path: str, query: FileRange
 ) -> Download:
     """One of those files. The slashes in its path need no escaping."""
-    return Download(*await services.kept_files.read(caller, id, path, query.offset, query.length))
+    return Download(*await services.kept_files.read(caller, id, path, query))

@@ -14,15 +14,18 @@ JOB = "f2B7xYz"
 
 @pytest.fixture
 def fetch(tmp_path):
-    """Fetches into `tmp_path / "in"` from a server that lists those paths, and sends b"new"."""
+    """Fetches into `tmp_path / "in"` from a server that lists those paths, each with "new"."""
     listed = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            reply = json.dumps({"files": listed, "attempt": 1, "warnings": []}).encode()
+            size, paths = sum(file["size"] for file in listed), [file["path"] for file in listed]
+            reply = json.dumps({"files": listed, "size": size, "attempt": 1, "warnings": []})
+            if path := self.path.partition("/files/")[2].partition("?")[0]:
+                reply = "new" * len(paths[paths.index(path) :])
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(b"new" if "/files/" in self.path else reply)
+            self.wfile.write(reply.encode())
 
         def log_message(self, *_):
             pass
