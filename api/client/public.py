@@ -1,37 +1,26 @@
 """The public client: the calls that a workflow needs, with typed results."""
 
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from contextlib import contextmanager
-from os import PathLike
-from pathlib import Path
-from skerry.api.client import results
-from skerry.api.client.download import download
-from skerry.api.client.events import EventStream
-from skerry.api.client.input import Input
-from skerry.api.client.rest import FILE_PIECE
-from skerry.api.client.rest import RestClient
-from skerry.api.client.rest import StreamName
-from skerry.api.client.rest import Until
-from skerry.api.client.results import Event
-from skerry.api.client.results import Job
-from skerry.api.client.results import Resources
-from skerry.api.client.results import Status
-from skerry.api.client.transport import UnreachableError
-from skerry.api.submit import Document
-from skerry.api.submit import submitter
-from skerry.api.text.job_text import JobWarnings
-from skerry.jobspec.builder import several
-from typing import Any
-from typing import Literal
-from typing import Self
-from typing import overload
 import logging
 import math
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, overload
+
+from skerry.api.client import results
+from skerry.api.client.download import download
+from skerry.api.client.events import EventStream
+from skerry.api.client.input import Input
+from skerry.api.client.rest import FILE_PIECE, RestClient, StreamName, Until
+from skerry.api.client.results import Event, Job, Resources, Status
+from skerry.api.client.transport import UnreachableError
+from skerry.api.submit import Document, submitter
+from skerry.api.text.job_text import JobWarnings
+from skerry.jobspec.builder import several
 
 Jobspec = Mapping[str, Any]  # from `build`, the short form, or any jobspec as Flux writes it
 OneJob = str | Job | Status

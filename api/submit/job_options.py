@@ -87,10 +87,11 @@ _JOB = group(
 _FILES = group(
     "files in and out",
     _repeated(
-        "--add-file [NAME=]PATH", "copy a file or a directory into the job's temporary directory"
+        "--add-file [NAME=]PATH",
+        "copy a file or a directory into the job's temporary directory (default: none)",
     ),
     Option("--scratch", "start there, with a login's environment and nothing of this machine's"),
-    _repeated("--keep GLOB", "keep these files of the job's directory at its end, for `fetch`"),
+    _repeated("--keep GLOB", "keep these files of the job's, for `fetch` (default: none)"),
 )
 _SCHEDULING = group(
     "when it runs",

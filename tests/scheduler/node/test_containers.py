@@ -98,6 +98,15 @@ def test_a_container_gets_the_jobs_variables_directories_and_input(daemon, tmp_p
     assert (cwd / "made").exists()
 
 
+def test_a_scratch_container_keeps_its_files_and_none_of_the_runtimes(daemon):
+    short = {"command": ["sh", "-c", "cat in > out"], "container": {"image": IMAGE}}
+    job = daemon.wait(daemon.submit(short | {"scratch": True, "files": {"in": "1"}, "keep": ["."]}))
+
+    files = daemon.get(f"/v1/jobs/{job['id']}/files").json()["files"]
+    assert [(file["path"], file["size"]) for file in files] == [("in", 1), ("out", 1)]
+    assert (job["result"], job["warnings"]) == ("COMPLETED", [])
+
+
 def test_a_container_gets_the_umask_and_soft_limits(daemon, tmp_path):
     script = "umask; ulimit -v; ulimit -f; ulimit -Sn; ulimit -Sn 100 && ulimit -Sn"
     # The client could not work under these.

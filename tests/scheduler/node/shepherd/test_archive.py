@@ -1,5 +1,9 @@
 """Keeping files when the node is short of something, or its state directory moves."""
 
+import os
+import signal
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -34,6 +38,19 @@ def test_a_file_that_the_disk_cannot_hold_leaves_its_room_to_the_others(node):
     with small_disk(node.state / "files"):
         assert node.run(launch).losses == ("not kept (No space left on device): 'big'",)
         assert archive_of(node, launch).endswith(b"]\nlittle\n")
+
+
+@pytest.mark.parametrize("signum", [signal.SIGALRM, signal.SIGKILL], ids=["stalled", "killed"])
+def test_a_copy_that_is_cut_short_is_a_loss(node, signum):
+    launch = keeping("truncate -s 8G big", "big")
+    node.runner.launch(launch)
+    node.until(output.archive_path(node.state, keys(launch)[0]).exists)
+    children = Path(f"/proc/{node.shepherd}/task/{node.shepherd}/children").read_text()
+    (keeper,) = map(int, children.split())
+    os.kill(keeper, signum)
+
+    assert "stalled, or was killed" in node.wait(launch).losses[0]
+    output.archive_path(node.state, keys(launch)[0]).unlink()
 
 
 def test_a_job_that_never_started_keeps_nothing(node, tmp_path):
