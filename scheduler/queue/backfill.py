@@ -66,6 +66,9 @@ _REACH = 2500  # The pass after those may try so much more, which mostly spares 
 # The most work that is thrown away although it is still sound. It is well within one pass, since
 # work that spans two could be thrown away between them for ever.
 _MOST_REDONE = _PASS_BUDGET * 9 // 10
+# A look for jobs to preempt waits for the passes to end, since what they start may spare some. On a
+# busy queue they may never, so it waits for so many seconds at most.
+_LOOK_DELAY = 0.25
 _LATE_SECONDS = 1.0  # a launch that takes less is not worth new reservations
 
 _Starts = list[tuple[Job, Allocation]]
@@ -98,6 +101,7 @@ class BackfillScheduler:
         self._frozen: list[ref[QueueState]] = []  # the books of copies that `freeze` has made
         self._scout: BackfillScheduler | None = None
         self._interruptions = 0  # of the try that is under way
+        self._busy_since = inf  # with passes, while preemptible jobs run
         self._is_waking = False  # The last pass only ended pauses.
 
     def copy(self, now: float) -> "BackfillScheduler":
@@ -285,6 +289,7 @@ class BackfillScheduler:
         for rank in self.resources.down_since:
             self.resources.down_since[rank] += by
         state.deadline += by
+        self._busy_since += by
         state.fairshare.shift(by)
         self._preemption.shift(by)
         self._backoff.shift(by)
@@ -319,7 +324,7 @@ class BackfillScheduler:
             if state.was_in_vain and not self.resources.state.index.is_full:
                 self._scout = self.copy(now)
                 state.reset()
-        if left > 0 and (state.has_backfilled or state.pending.is_shared):
+        if not state.was_cut_short and (state.has_backfilled or state.pending.is_shared):
             self._reset_if_outdated(now)
         if left > 0:
             left -= self._reserve_ahead(now, left)
@@ -328,7 +333,10 @@ class BackfillScheduler:
 
     def preempt(self, now: float, grace_of: Callable[[Job], float]) -> list[tuple[Job, Job]]:
         """Return each job that must now be stopped, with the more urgent one that it yields to."""
-        chosen = [] if self._scout or self._is_waking else self._preemption.choose(now)
+        is_busy = bool(self._state.preemptible) and self.has_work
+        self._busy_since = min(self._busy_since, now) if is_busy else inf
+        is_early = is_busy and not self.is_looking and now - self._busy_since < _LOOK_DELAY
+        chosen = [] if is_early or self._scout or self._is_waking else self._preemption.choose(now)
         for job, _ in chosen:
             self._state.yielding.add(job.id)
             self._move_end(job, now + grace_of(job))  # What it holds can be reserved from then on.
@@ -377,7 +385,7 @@ class BackfillScheduler:
                 effort = state.effort  # The calendar has counted that.
             left -= cost
         left = min(left, budget - on_starts)
-        state.was_cut_short = left <= 0
+        state.was_cut_short = left <= 0 and self._next() is not None
         state.was_in_vain = state.was_cut_short and 2 * on_starts < budget
         if not state.was_cut_short:
             state.restarts = 0

@@ -80,3 +80,12 @@ class Crowd:
         else:
             bench.tell(NodeUndrained(node.rank))
         bench.let_stop()
+
+    def starts(self, steps):
+        """Take the steps, and return every start in turn, with its time and place."""
+        starts = {}
+        for step in range(steps if self.wishes else 0):
+            self.step(submits=step < 10)
+            for job in self.bench.running:
+                starts.setdefault((job.id, job.attempt), (job.t_run, job.allocation))
+        return list(starts.items())

@@ -21,15 +21,11 @@ from tests.scheduler.queue.one_by_one import OneByOne
 
 def starts_of(seed, *, is_naive):
     """Returns every start in turn, with its time and place."""
-    history, starts = Crowd(seed), {}
+    history = Crowd(seed)
     if is_naive:
         state = history.state
         state.parking = OneByOne(state.resources, state.pending, state.quotas, state.sizes)
-    for step in range(60 if history.wishes else 0):
-        history.step(submits=step < 10)
-        for job in history.bench.running:
-            starts.setdefault((job.id, job.attempt), (job.t_run, job.allocation))
-    return list(starts.items())
+    return history.starts(60)
 
 
 @pytest.fixture

@@ -253,6 +253,31 @@ def test_events_between_very_short_passes_break_no_book_and_leave_no_job_behind(
                 assert not bench.scheduler.view.match(job.request, bench.now, job.span)
 
 
+@pytest.mark.parametrize(("seed", "budget"), [(42, 1), (71, 70), (80, 70), (93, 1), (118, 25)])
+def test_short_passes_start_what_one_long_pass_does_under_fair_order(seed, budget, monkeypatch):
+    def starts(budget):
+        monkeypatch.setattr(backfill.BackfillScheduler.schedule, "__defaults__", (budget,))
+        history = Crowd(seed)
+        assert history.state.rules.half_life and len(history.users) > 1
+        return history.starts(50)
+
+    assert starts(budget) == starts(10**9)
+
+
+def test_jobs_yield_although_the_passes_never_end(monkeypatch):
+    bench = Bench(machine(2))
+    cheap = bench.submit("slot>core", urgency=8, preemptible_after=0)
+    monkeypatch.setattr(backfill.BackfillScheduler, "has_work", True)
+    bench.now = 1
+    tick(bench, JobsSubmitted([bench.job("slot>core[2]")]))
+    assert cheap.state == "RUN"
+
+    bench.now = 2
+    tick(bench)
+
+    assert cheap.state == "CLEANUP"
+
+
 def test_the_match_by_which_others_are_parked_is_spread_over_passes_too(monkeypatch):
     monkeypatch.setattr(backfill, "_MOST_PLACEMENTS", 10)
     bench = Bench(cluster(*(machine(8, sockets=2, memory=16 + n) for n in range(60))))
