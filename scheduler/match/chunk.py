@@ -154,7 +154,7 @@ class Chunk:
                 return True
         return False
 
-    def counted(self, index: Index) -> Column:
+    def units_by_node(self, index: Index) -> Column:
         """Return how many units `may_take` counts on each node."""
         tiers: dict[int, int] = {}
         for each, nodes in self._by_bucket(index, self.gauged(index, None)):

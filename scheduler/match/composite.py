@@ -65,7 +65,7 @@ class Capacities:
             may_take = chunk.may_take(index, among, count)
         else:
             if kind not in self._counted:
-                self._counted[kind] = chunk.counted(index)
+                self._counted[kind] = chunk.units_by_node(index)
             may_take = self._counted[kind].total(among) >= count
         if not (may_take and self.is_exact):
             return may_take
