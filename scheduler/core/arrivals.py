@@ -15,7 +15,7 @@ _COST_OF_ARRIVAL = 3  # in the agenda's units; the next pass describes the job t
 _QUEUED_AT_ONCE = 100
 _ADDED_A_UNIT = 10  # jobs that are made active
 _LOOKED_UP_AT_ONCE = 100  # of one job's dependencies
-_parent = attrgetter("attributes.parent")
+_parent, _dependencies = attrgetter("attributes.parent"), attrgetter("dependencies")
 
 
 class Arrivals:
@@ -50,7 +50,7 @@ class Arrivals:
                 table.add(jobs := list(alike))
                 by_instance.setdefault(parent, []).extend(jobs)
         for jobs in by_instance.values():
-            at_once = 1 if any(job.dependencies for job in jobs) else _QUEUED_AT_ONCE
+            at_once = 1 if any(map(_dependencies, jobs)) else _QUEUED_AT_ONCE
             self._transitions.take_in(jobs, self._arrive, at_once)
         self._forget_outcomes()
 

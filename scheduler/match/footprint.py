@@ -171,7 +171,7 @@ class Footprints:
         self.effort += _READING * (len(request.members) or 1)
         if sizes:
             amounts = amounts.copy()
-            for (kind, _), size in sizes.items() if len(sizes) == 1 else _largest_first(sizes):
+            for (kind, _), size in sorted(sizes.items(), key=itemgetter(1), reverse=True):
                 gauge, leaves = (_MEMORY, form.memory_leaves) if kind == "memory" else (_SHARE, 1)
                 if gauge in amounts:  # The smallest leaf, which is last, stands for its type.
                     amounts[gauge] = size * leaves >> _MB
@@ -195,10 +195,6 @@ class Footprints:
         shapes = self._cluster_index.ranks_of.items()
         usable = ((eligible(topo, wanted, self._matcher.mps), ranks) for topo, ranks in shapes)
         return sum(ranks for devices, ranks in usable if devices.gpus or devices.slices)
-
-
-def _largest_first(sizes: dict[tuple[str, int], int]) -> list[tuple[tuple[str, int], int]]:
-    return sorted(sizes.items(), key=itemgetter(1), reverse=True)
 
 
 def _flatten(

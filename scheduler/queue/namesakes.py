@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Container, Sequence
+from operator import attrgetter, countOf
 
 from skerry.scheduler.model.job import Job
 
@@ -42,12 +43,15 @@ class Namesakes:
     def add(self, jobs: Sequence[Job]) -> None:
         """Add jobs of one user and instance."""
         names = self._ids.setdefault(_key(jobs[0])[:2], {})
-        for job in jobs:
+        are_copies = len(jobs) > 1 and jobs[0].name is jobs[-1].name and _have_one_name(jobs)
+        for job in jobs[:2] if are_copies else jobs:
             known = names.setdefault(job.name, job.id)
             if not isinstance(known, int):
                 known.append(job.id)
             elif known != job.id:
                 names[job.name] = _Line([known, job.id])
+        if are_copies and isinstance(line := names[jobs[0].name], _Line):
+            line.extend([job.id for job in jobs[2:]])
 
     def shrink(self) -> None:
         """Free the room of names that are gone."""
@@ -85,3 +89,7 @@ class Namesakes:
 
 def _key(job: Job) -> tuple[int, str, str]:
     return job.attributes.parent, job.attributes.user, job.name
+
+
+def _have_one_name(jobs: Sequence[Job]) -> bool:
+    return countOf(map(attrgetter("name"), jobs), jobs[0].name) == len(jobs)

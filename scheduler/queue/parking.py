@@ -72,13 +72,12 @@ class _Lacks:
 
     def find(self, footprint: Footprint, room: Room) -> Footprint | None:
         """Return a lack that the footprint covers, or None if there is room for it."""
-        for hosts in {ANYWHERE: None, footprint.hosts: None}:
-            ranks, findings = self._of(hosts)
-            room.steps += len(findings)
-            for lack, _ in findings:
-                if footprint.covers(lack):
-                    return lack
-        return room.lack(footprint, ranks)
+        ranks, findings = self._of(footprint.hosts)
+        if footprint.hosts != ANYWHERE:
+            findings = self._of(ANYWHERE)[1] + findings
+        room.steps += len(findings)
+        known = next((lack for lack, _ in findings if footprint.covers(lack)), None)
+        return known or room.lack(footprint, ranks)
 
     def add(self, lack: Footprint, jobs: JobSet, pending: PendingQueue) -> None:
         self.jobs, (ranks, findings) = union(self.jobs, jobs), self._of(lack.hosts)

@@ -253,7 +253,11 @@ def test_events_between_very_short_passes_break_no_book_and_leave_no_job_behind(
                 assert not bench.scheduler.view.match(job.request, bench.now, job.span)
 
 
-@pytest.mark.parametrize(("seed", "budget"), [(42, 1), (71, 70), (80, 70), (93, 1), (118, 25)])
+@pytest.mark.parametrize(
+    ("seed", "budget"),
+    [(71, 70), (93, 1), (118, 25)]
+    + [pytest.param(n, 1, marks=pytest.mark.slow) for n in (42, 80, 120, 222, 252, 291, 319)],
+)
 def test_short_passes_start_what_one_long_pass_does_under_fair_order(seed, budget, monkeypatch):
     def starts(budget):
         monkeypatch.setattr(backfill.BackfillScheduler.schedule, "__defaults__", (budget,))
