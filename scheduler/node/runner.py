@@ -26,8 +26,8 @@ from skerry.scheduler.model.parts import (
     unenforced,
 )
 from skerry.scheduler.model.views.nodes import Enforcement
-from skerry.scheduler.node.shepherd.channel import Call
-from skerry.scheduler.node.shepherd.switchboard import refuse
+from skerry.scheduler.node.shepherd.channel import Call, End
+from skerry.scheduler.node.shepherd.switchboard import answer, refuse
 
 
 class Runner:
@@ -111,7 +111,10 @@ class Runner:
     def put_through(self, call: Call, peer: socket) -> None:
         """Lead the socket to a console. If there is none, or none yet, it is only closed."""
         with peer:
-            refuse(peer.fileno(), "with --exec none, a job has no processes")
+            if call.is_for_job:
+                answer(peer.fileno(), End())
+            else:
+                refuse(peer.fileno(), "with --exec none, a job has no processes")
 
     def forget(self, part: PartKey) -> None:
         """Stop repeating the reports of a part whose end is on disk."""

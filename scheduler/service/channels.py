@@ -115,6 +115,8 @@ class ChannelService:
             if opening.node not in nodes:
                 why = f"job {shown['id']} has no task on {quote(opening.node)}"
                 hint = suggestion(opening.node, nodes[:20])
+                if job.attributes.nested:
+                    hint = f"`skerry run --instance {shown['id']}` runs a job on its other nodes"
                 raise errors.NotFoundError(f"{why}; {hint}")
             nodes = [opening.node]
         elif opening.command:

@@ -118,6 +118,11 @@ class Call(NamedTuple):
     opening: Open
     port: int = 0  # the number of the opening's
 
+    @property
+    def is_for_job(self) -> bool:
+        """Whether it is for the job's own terminal or stdin."""
+        return not (self.opening.command or self.port)
+
 
 def pack(message: Message) -> bytes:
     if isinstance(message, Data):

@@ -619,9 +619,8 @@ class Part:
         opening = call.opening
         if self.state <= State.STARTING or self.is_frozen:
             return
-        is_own = not (opening.command or call.port)
         try:
-            if is_own:
+            if call.is_for_job:
                 if self._consoles:
                     self._consoles.open_stdin(self._on_abandoned)
             elif not self.tree.is_working or self.stop_signal:

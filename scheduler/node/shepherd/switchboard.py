@@ -26,12 +26,13 @@ from .channel import (
 from .console import ABANDONED, RETURN_SECONDS, Console, Ends, receive_with, send_with
 from .failure import LaunchError
 from .forking import Forks, become, fork
-from .limits import out_of_the_way, up_to_the_hard_limit
+from .limits import descriptor_budget, out_of_the_way, up_to_the_hard_limit
 from .linux import Poller, checked, libc
 from .output import Descriptors
 from .protocol import Key, Plan
 
 _MOST_OF_A_PART = 256
+_SHARE_OF_DESCRIPTORS = 8  # The rest are for parts, which seldom take all that they may.
 _CONNECT_SECONDS = 10.0
 _IUTF8 = 0o40000
 _USUAL_SIZE = 24, 80
@@ -72,10 +73,9 @@ class Switchboard:
 
     def connect(self, call: Call, fd: int) -> bool:
         """Pass a caller's socket on, and return whether there is such a console."""
-        key, opening, port = call
-        if control := self.controls.get((key, opening.client if opening.command or port else "")):
+        if control := self.controls.get((call.key, "" if call.is_for_job else call.opening.client)):
             with contextlib.suppress(OSError):  # The caller tries again.
-                send_with(control, opening._replace(command=()), fd)
+                send_with(control, call.opening._replace(command=()), fd)
         return bool(control)
 
     def end(self, name: Name, status: int | None = None) -> None:
@@ -225,6 +225,8 @@ class PartConsoles:
             with up_to_the_hard_limit():
                 Console(control, ends, patience).run()
 
+        if len(self._switchboard.controls) >= descriptor_budget() // _SHARE_OF_DESCRIPTORS:
+            raise LaunchError("its node has too many channels for its limit on open files")
         if sum(key == self._key for key, _ in self._switchboard.controls) >= _MOST_OF_A_PART:
             raise LaunchError(f"the job has {_MOST_OF_A_PART} channels there, which is the limit")
         self._switchboard.open((self._key, client), work, keep, on_news)

@@ -41,7 +41,8 @@ def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_
     plain = daemon.url.replace("https:", "http:")
 
     with socket.create_connection(("127.0.0.1", daemon.port)):  # a handshake that never comes
-        ran = daemon.cli("run", "true", env=remote | {"SKERRY_CA_FILE": str(pem / "ca.pem")})
+        trusting = remote | {"SKERRY_CA_FILE": str(pem / "ca.pem")}
+        ran = daemon.cli("run", "true", env=trusting, input="which no task reads")
 
     assert ran.returncode == 0, ran.stderr
     assert "set SKERRY_CA_FILE" in daemon.cli("jobs", env=remote).stderr
@@ -53,6 +54,16 @@ def test_a_client_that_trusts_the_authority_runs_a_job_and_others_are_told_what_
     assert next(events).result == "COMPLETED"
     threading.Timer(0.02, events.close).start()
     assert list(events) == [], "another thread can close a stream that is being read"
+
+
+def test_a_channel_goes_through_tls(serve, pem):
+    tls = "--tls-cert", pem / "head.pem", "--tls-key", pem / "head.key"
+    daemon, data = serve("--topology", GPU_NODE, *tls), bytes(range(256)) * 20_000
+    remote = {"SKERRY_URL": daemon.url, "SKERRY_TOKEN": daemon.token}
+    how = {"env": daemon.env | remote | {"SKERRY_CA_FILE": str(pem / "ca.pem")}, "text": False}
+    job = daemon.cli("submit", "sleep", "100", **how).stdout.decode().strip()
+    assert daemon.cli("exec", job, "cat", input=data, **how).stdout == data
+    daemon.restart("--topology", GPU_NODE)  # to be closed without TLS
 
 
 def test_handshakes_that_fail_or_never_end_leave_nothing_open(serve, pem):

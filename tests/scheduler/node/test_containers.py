@@ -19,6 +19,7 @@ from tests.scheduler.fleet.rig import fleet_in, is_frozen
 from tests.scheduler.node import runtimes
 from tests.scheduler.node.rig import require
 from tests.scheduler.node.runtimes import IMAGE
+from tests.terminals import Session
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,18 @@ def containers_of(podman):
     listed = subprocess.check_output([podman, "ps", "--all", "--quiet"], text=True).split()
     states = subprocess.check_output(["runc", "list"], text=True).splitlines()
     return listed + [line for line in states if str(podman.parent) in line]
+
+
+@pytest.mark.parametrize("options", [(), ("--pty",)])
+def test_a_container_gets_stdin_or_a_terminal_and_commands_run_inside_it(daemon, options):
+    script = "touch /inside; [ -t 0 ] && echo up-tty || echo up-pipe; read line; echo got $line"
+    with Session(daemon, "run", *options, "--image", IMAGE, "sh", "-c", script) as session:
+        session.expect("up-tty" if options else "up-pipe")
+        job = daemon.jobs()[0]["id"]
+        look = daemon.cli("exec", *options, job, "sh", "-c", "ls /inside; exit 3", input="")
+        assert (look.returncode, "/inside\n" in look.stdout) == (3, True), look
+        session.ask("word", "got word")
+        assert session.wait() == 0
 
 
 def test_a_container_is_told_its_port(daemon, tmp_path):

@@ -72,13 +72,14 @@ def test_a_released_shepherd_keeps_its_jobs_and_a_new_one_gets_the_next(daemon, 
     assert "ERROR" not in daemon.log.upper(), daemon.log
 
 
-def test_a_released_shepherds_job_refuses_a_signal_and_a_new_limit_aloud(daemon):
+def test_a_released_shepherds_job_refuses_a_signal_a_new_limit_and_a_command_aloud(daemon):
     running, pid = start(daemon, "exec sleep 600")
     daemon.restart(kill=True)
 
     for command in ["kill"], ["update", "-t", "1h"]:
         refused = daemon.cli(*command, running["id"])
         assert refused.returncode == 1 and "an earlier release" in refused.stderr
+    assert "an earlier release" in daemon.cli("exec", running["id"], "true").stderr
     assert is_alive(pid) and daemon.job(running)["duration"] == 0
 
 
