@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
 from typing import NamedTuple
@@ -19,7 +19,6 @@ from skerry.scheduler.model.events import (
     JobCanceled,
     JobChanged,
     LimitChanged,
-    UsersDeed,
 )
 from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, Job, JobState
 from skerry.scheduler.service.errors import ConflictError, ForbiddenError, NotApplicableError
@@ -32,6 +31,7 @@ from skerry.scheduler.store.store import Store
 StoredJob = JobRecord | JobStatus
 
 _JOBS_A_COMMIT = 1000
+_FEW_JOBS = 200  # that get values of their own in one commit, or whose nodes must all be told
 _WAITING = JobState.DEPEND, JobState.SCHED
 
 
@@ -175,24 +175,25 @@ class Changes:
 
     async def _commit(self) -> None:
         """Make the changes in an order in which no job starts, or fails, as another came first."""
-        (user, uid), now = self._caller.user, self._store.timebase.now
         async for some in TimeSlice().batches(self._unconfirmed, _JOBS_A_COMMIT):
             self._store.commit(partial(self._set_unconfirmed, some))
-        if jobs := _from_the_back(self._waiting) + sorted(self._running, reverse=True):
-            how = self._caller.within, self._message
-            await self._apply(jobs, JobCanceled(jobs[0], now(), uid, user, *how))
-        for (seconds, key), jobs in self._retimed.items():
-            await self._apply(jobs, LimitChanged(jobs[0], now(), seconds, key))
-        for new in sorted(self._by_values, key=lambda new: (-(new.urgency or 0), new.is_lowered)):
-            jobs = (_from_the_back if new.is_lowered else sorted)(self._by_values[new])
-            changed = JobChanged(jobs[0], now(), uid, new.urgency, new.duration, new.key)
-            await self._apply(jobs, changed)
+        for events in _in_commits(self._events()):
+            await asyncio.gather(*map(self._daemon.apply, events))
         async for job, urgency, duration in TimeSlice().paced(self._expected):
             if urgency not in (None, job.urgency) or duration not in (None, job.duration):
                 self._refusals[job.id] = self._why_missed(job, urgency)
 
-    async def _apply(self, jobs: Sequence[int], event: UsersDeed) -> None:
-        await self._daemon.apply(ForEach(jobs, event) if len(jobs) > 1 else event)
+    def _events(self) -> Iterator[ForEach]:
+        (user, uid), now = self._caller.user, self._store.timebase.now
+        if jobs := _from_the_back(self._waiting) + sorted(self._running, reverse=True):
+            within = self._caller.within
+            yield ForEach(jobs, JobCanceled(0, now(), uid, user, within, self._message))
+        for (seconds, key), jobs in self._retimed.items():
+            for first in range(0, len(jobs), _FEW_JOBS):
+                yield ForEach(jobs[first : first + _FEW_JOBS], LimitChanged(0, now(), seconds, key))
+        for new in sorted(self._by_values, key=lambda new: (-(new.urgency or 0), new.is_lowered)):
+            jobs = (_from_the_back if new.is_lowered else sorted)(self._by_values[new])
+            yield ForEach(jobs, JobChanged(0, now(), uid, new.urgency, new.duration, new.key))
 
     def _change(
         self,
@@ -246,6 +247,19 @@ class Changes:
         else:
             state = f"{'is ending' if job else 'has ended'}, and cannot change"
         return NotApplicableError(f"job {jobid.encode(id)} {state}")
+
+
+def _in_commits(events: Iterable[ForEach]) -> Iterator[list[ForEach]]:
+    """Yield the events in turn, with those about few jobs together."""
+    together, count = list[ForEach](), 0
+    for event in events:
+        if together and count + len(event.jobs) > _FEW_JOBS:
+            yield together
+            together, count = [], 0
+        together.append(event)
+        count += len(event.jobs)
+    if together:
+        yield together
 
 
 def _standing(job: Job) -> int:

@@ -546,9 +546,13 @@ class Part:
         """Signal all its processes, since no launcher or container's client can pass SIGSTOP on."""
         others = [one for one in self._processes(table) if one.group not in self.tree.tasks]
         self._is_paused = signum == signal.SIGSTOP
-        self.tree.signal_tasks(signum)
-        for process in others:
+        # Parents stop first and go on last, so that no shell sees its child stop.
+        if self._is_paused:
+            self.tree.signal_tasks(signum)
+        for process in others if self._is_paused else reversed(others):
             send(process, signum)
+        if not self._is_paused:
+            self.tree.signal_tasks(signum)
 
     def _processes(self, table: proctrack.ProcessTable) -> list[Process]:
         """Return its members, and the processes that a container engine runs for it."""
@@ -754,8 +758,6 @@ class Part:
                 return
             self.stop_signal = signal.SIGKILL  # Its next attempt may have begun.
             self._dismiss_minder(self.lease)
-        if self._is_paused and table and self.stop_signal not in (0, signal.SIGKILL):
-            self._pause_or_continue(signal.SIGCONT, table)  # or its grace would be of no use
         if not self.tree.is_working:
             self._wind_up(members)
         elif self.stop_signal == signal.SIGKILL:
@@ -763,6 +765,10 @@ class Part:
             self.alarms.set(self.inspect_soon, _POLL)
         elif self._is_signal_due:
             self._signal(members)
+        # Else its grace would be of no use. Sent first, this would make Podman's client fork a
+        # helper to pass it on, and miss the other signal when that kills the helper.
+        if self._is_paused and members and table and self.stop_signal not in (0, signal.SIGKILL):
+            self._pause_or_continue(signal.SIGCONT, table)
 
     def _wind_up(self, members: list[Process]) -> None:
         if self.state is State.CLEANING and self._clean(members):

@@ -1,14 +1,17 @@
 """Signals and new time limits on agents that are out of touch."""
 
 import json
-from signal import SIGUSR1
+import time
+from signal import SIGKILL, SIGUSR1
 
 import pytest
 
 from skerry.jobspec import jobid
 from skerry.scheduler.service.errors import ConflictError
 from skerry.scheduler.service.time_limits import NewLimit
+from tests.daemon import eventually
 from tests.scheduler.fleet.memory import MemoryFleet
+from tests.scheduler.fleet.rig import REHEARSE, fleet_in, script
 from tests.scheduler.service.users import ADMIN, submit
 
 
@@ -61,6 +64,29 @@ def test_a_node_that_was_away_gets_the_new_limit_when_it_is_back(fleet, restarts
     node.start()
 
     assert list(node.shepherd.limits.values()) == [900]
+
+
+@pytest.mark.slow
+def test_real_agents_signal_their_tasks_and_take_a_limit_that_was_set_while_one_was_dead(tmp_path):
+    with fleet_in(tmp_path, "--head") as real:
+        daemon, (_, killed) = real.daemon, real.join(["n1", "n2"], *REHEARSE)
+        traps = "trap 'echo poked' USR1; trap 'echo alarm; exit' ALRM; echo up"
+        job = daemon.submit(script(["n1", "n2"], f"{traps}; while :; do sleep 9; done"))["id"]
+        eventually(lambda: daemon.stdout(job).count("up") == 2)
+        assert daemon.cli("kill", "-s", "USR1", job).returncode == 0
+        eventually(lambda: daemon.stdout(job).count("poked") == 2)
+
+        killed.stop(SIGKILL)
+        killed.until("down")
+        assert "out of touch on n2" in daemon.cli("kill", job).stderr
+        assert "old time limit holds there" in daemon.cli("update", "-t", "1h", job).stderr
+        limit = time.time() - daemon.job(job)["t_run"] + 3
+        assert daemon.http.patch(f"/v1/jobs/{job}", json={"duration": limit}).is_success
+        daemon.restart(kill=True)
+        killed.start()
+
+        assert daemon.wait(job)["result"] == "TIMEOUT"
+        assert daemon.stdout(job).count("alarm") == 2
 
 
 def test_a_limit_that_changes_while_a_launch_is_prepared_follows_it(fleet):

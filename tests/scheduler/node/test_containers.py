@@ -331,7 +331,27 @@ def test_dockers_client_asks_for_the_jobs_gpus_by_uuid_and_for_removal(serve, tm
             assert f"/containers/{path.partition('name=')[2]}?force=1" in removed
 
 
-def test_a_signal_reaches_into_a_container_and_so_do_stop_and_cont(daemon, tmp_path):
+@pytest.fixture(params=["local", "remote"])
+def any_engine(request, daemon, podman, serve, tmp_path):
+    """A daemon whose containers are its shepherd's descendants, or are not, as with Docker."""
+    if request.param == "local":
+        yield daemon
+        return
+    address, client = f"unix://{podman.parent}/socket", tmp_path / "podman"
+    client.write_text(f'#!/bin/sh\nexec {podman} --url={address} "$@"\n')
+    client.chmod(0o755)
+    with subprocess.Popen([podman, "system", "service", "--time=0", address]) as service:
+        try:
+            eventually((podman.parent / "socket").exists)
+            remote = serve("--containment", "off", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+            yield remote
+            remote.cancel_all()
+        finally:
+            service.terminate()
+
+
+def test_a_signal_reaches_into_a_container_and_so_do_stop_and_cont(any_engine, tmp_path):
+    daemon = any_engine
     script = "trap 'echo poked' USR1; echo up; while :; do sleep 100 & wait; done"
     job = daemon.submit(boxed(script, tmp_path))["id"]
     eventually(lambda: daemon.stdout(job))
