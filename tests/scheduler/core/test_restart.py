@@ -10,6 +10,7 @@ from skerry.scheduler.model.events import (
     ClockTicked,
     JobChanged,
     JobsSubmitted,
+    LimitChanged,
     PartEnded,
     open_parts,
 )
@@ -139,3 +140,19 @@ def test_jobs_that_a_reservations_place_cannot_concern_do_not_have_it_made_again
         assert job.state == ("SCHED" if number % 2 else "RUN")
 
     assert bench.scheduler.view.reserved[wide] is reservation
+
+
+def test_the_jobs_that_an_instances_new_end_had_not_reached_get_it_after_a_restart():
+    with closing(Store()) as store:
+        bench = Bench(machine(300))
+        owner = bench.job("slot>core[300]", 100, nested=True)
+        inner = [bench.job("slot>core", parent=owner.id) for _ in range(300)]
+        for jobs in [owner], inner:
+            store.add(jobs)
+            store.commit(bench.tell(JobsSubmitted(jobs)))
+        store.commit(bench.handle(LimitChanged(owner.id, 0, 200)))
+        assert {job.deadline for job in inner} == {100, 200}
+
+        store.restart(bench)
+
+        assert {bench.core.active[job.id].deadline for job in inner} == {200}

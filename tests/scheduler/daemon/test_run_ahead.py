@@ -10,7 +10,7 @@ from skerry.jobspec import jobid
 from skerry.scheduler.core.run_ahead import ANSWER_SECONDS
 from skerry.scheduler.core.waiting import why_waiting
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.events import NodeDrained, NodeUndrained
+from skerry.scheduler.model.events import LimitChanged, NodeDrained, NodeUndrained
 from skerry.scheduler.model.submission import User
 from skerry.scheduler.node.shepherd.protocol import PATIENCE, SUCCESSOR_SECONDS
 from skerry.scheduler.queue.rules import read_rules
@@ -222,6 +222,21 @@ def test_the_jobs_of_an_instance_run_ahead_and_end_with_it(own):
     own.time.advance(1)
     assert not own.began(answered) and set(own.core.active) <= {owner}
     own.check_history(jobs)
+
+
+def test_successors_get_the_end_that_their_instance_has_been_given_since_they_were_sent(own):
+    (owner,) = own.sweep(work(60, cores=40, nested=True, duration=100))
+    own.time.advance(0.01)
+    own.nodes.running.clear()
+    own.sweep(*[work(duration=500)] * 120, parent=owner)
+    own.until(lambda: len(own.successors) >= own.many)
+    sent, limits = own.successors, {}
+    own.nodes.set_limit = lambda part, limit: limits.update({part.job: limit.seconds})
+
+    own.run(own.daemon.apply(LimitChanged(owner, own.now, 1000)))
+    own.time.advance(1)
+
+    assert {limits[job] for job in sent} == {500}
 
 
 def test_a_successor_that_fails_is_retried_like_any_job(own):
