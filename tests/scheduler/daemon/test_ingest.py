@@ -87,6 +87,28 @@ def test_a_crash_between_pieces_leaves_no_row_and_the_retry_works(in_process):
     assert len(rig.run(rig.daemon.submit(sweep(rig, idempotency=key)))) == COUNT
 
 
+def test_the_commit_that_accepts_the_jobs_is_flushed_although_pieces_are_not(
+    in_process, monkeypatch
+):
+    def is_flushed():
+        return rig.store.database.execute("PRAGMA synchronous").fetchone()[0] == 2
+
+    async def break_disk():
+        rig.break_disk()
+
+    rig, flushes = in_process(), []
+    add_jobs = rig.store.writer.add_jobs
+    monkeypatch.setattr(
+        rig.store.writer, "add_jobs", lambda batch: flushes.append(is_flushed()) or add_jobs(batch)
+    )
+    half_staged(rig, sweep(rig), break_disk)
+    assert is_flushed()
+
+    rig.mend_disk()
+    rig.run(rig.daemon.submit(sweep(rig)))
+    assert flushes == [True]
+
+
 def test_what_a_failing_disk_kept_is_deleted_by_the_next_large_submission(in_process):
     rig = in_process()
 
