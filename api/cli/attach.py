@@ -26,7 +26,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066
 
 
 def copy_output(
-    client: RestClient, job_id: str, stream: StreamName, descriptor: int, follow: bool
+    client: RestClient,
+    job_id: str,
+    stream: StreamName,
+    descriptor: int,
+    follow: bool,
+    tail: int | None = None,
 ) -> str | None:
     """Copy one stream: byte for byte, unless to a terminal.
 
@@ -34,7 +39,7 @@ def copy_output(
     """
     write = writer_to(descriptor)
     try:
-        for chunk in client.output(job_id, stream, follow):
+        for chunk in client.output(job_id, stream, follow, tail):
             write(chunk)
     except RefusedError as error:
         if error.status != HTTPStatus.CONFLICT:

@@ -17,6 +17,8 @@ from skerry.api.text.job_text import has_ended_badly
 from skerry.jobspec import jobid
 
 if TYPE_CHECKING:
+    from http.client import HTTPResponse
+
     from skerry.api.text.job_text import AnyJob
     from skerry.scheduler.model.views import access, nodes
     from skerry.scheduler.model.views import jobs as views
@@ -72,7 +74,7 @@ class RestClient:
         self, jobspecs: Sequence[Document], urgency: int | None = None, **grouping: object
     ) -> views.FitView:
         """Ask whether the jobs would start now. `grouping` is that of a bulk submission."""
-        query, body = {**self.where, "urgency": urgency}, {"jobspecs": jobspecs, **grouping}
+        query, body = {**self.where, "urgency": urgency}, _given(jobspecs=jobspecs, **grouping)
         return self.transport.call(Request("POST", "/v1/fit", query, body))
 
     def job(self, job_id: str, wait: float | None = None) -> views.JobView:
@@ -108,14 +110,25 @@ class RestClient:
         request = Request[bytes]("GET", f"{_job_path(job_id)}/{key}")
         return self.transport.with_retries(lambda: self.transport.read(request))
 
-    def output(self, job_id: str, stream: StreamName, follow: bool = False) -> Iterator[bytes]:
-        """Yield the job's output so far or, with `follow`, until the job is inactive."""
+    def output(
+        self, job_id: str, stream: StreamName, follow: bool = False, tail: int | None = None
+    ) -> Iterator[bytes]:
+        """Yield the job's output so far or, with `follow`, until the job is inactive.
+
+        With `tail`, it begins so many lines before the present end.
+        """
         path = f"{_job_path(job_id)}/{stream}"
         offset = fruitless_reads = 0
+
+        def note_start(reply: HTTPResponse) -> None:
+            nonlocal offset, tail
+            offset, tail = int(reply.getheader("X-Offset", offset)), None
+
         while True:
-            query = {"offset": offset, "follow": "true" if follow else None}
+            query = {"offset": offset, "follow": "true" if follow else None, "tail": tail}
+            request = Request[bytes]("GET", path, query)
             try:
-                for chunk in self.transport.stream(Request("GET", path, query)):
+                for chunk in self.transport.stream(request, on_reply=note_start):
                     offset += len(chunk)
                     fruitless_reads = 0
                     yield chunk
@@ -270,6 +283,20 @@ class RestClient:
 
     def whoami(self) -> access.CallerView:
         return self.transport.call(Request("GET", "/v1/whoami"))
+
+    def jobspec_schema(self) -> Document:
+        return self.transport.call(Request("GET", "/v1/schema/jobspec"))
+
+    def metrics(self) -> str:
+        request = Request[bytes]("GET", "/metrics")
+        return self.transport.with_retries(lambda: self.transport.read(request)).decode()
+
+    def is_alive(self) -> bool:
+        try:
+            self.transport.read(Request[bytes]("GET", "/healthz"))
+        except UnreachableError:
+            return False
+        return True
 
     # An admin's calls are made once, and never repeated.
 

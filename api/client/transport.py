@@ -29,6 +29,7 @@ from skerry.api.client.address import (
 )
 from skerry.jobspec.errors import SkerryError
 
+_OnReply = Callable[[http.client.HTTPResponse], None]  # before its body is read
 Reply = TypeVar("Reply")
 
 RESTART_PATIENCE = 600.0  # long enough to upgrade the daemon
@@ -158,12 +159,13 @@ class Transport:
         request: Request[bytes],
         timeout: float | None = None,
         on_connect: Callable[[socket.socket], None] | None = None,
+        on_reply: _OnReply | None = None,
     ) -> Generator[bytes, None, None]:
         """Yield the reply's body as it arrives, on a connection that nothing else will use."""
         with closing(self._connect()) as connection:
             if on_connect:
                 on_connect(connection.sock)
-            yield from self._exchange(connection, request, timeout)
+            yield from self._exchange(connection, request, timeout, on_reply)
 
     def upgrade(self, request: Request[bytes], protocol: str) -> socket.socket:
         """Return a connection that has switched to the protocol, in which we speak first."""
@@ -178,7 +180,11 @@ class Transport:
             return upgraded
 
     def _exchange(
-        self, connection: http.client.HTTPConnection, request: Request[Reply], timeout: float | None
+        self,
+        connection: http.client.HTTPConnection,
+        request: Request[Reply],
+        timeout: float | None,
+        on_reply: _OnReply | None = None,
     ) -> Iterator[bytes]:
         try:
             connection.sock.settimeout(timeout)
@@ -186,6 +192,8 @@ class Transport:
             with connection.getresponse() as response:
                 self._check(response)
                 self.has_answered = True
+                if on_reply:
+                    on_reply(response)
                 while chunk := response.read1(_CHUNK):
                     yield chunk
                 if response.length:

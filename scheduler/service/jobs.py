@@ -23,7 +23,7 @@ from skerry.scheduler.service import errors, limits
 from skerry.scheduler.service.changes import Changes
 from skerry.scheduler.service.job_view import JobViewer
 from skerry.scheduler.service.permissions import Caller, Lookup
-from skerry.scheduler.service.queries import JobFilter
+from skerry.scheduler.service.queries import JobFilter, OutputQuery
 from skerry.scheduler.service.time_limits import NewLimit
 from skerry.scheduler.store.codec import JobRecord
 from skerry.scheduler.store.search import STATE_FILTERS, JobQuery
@@ -32,6 +32,8 @@ from skerry.scheduler.store.store import Store
 _READ_AGAIN = 100  # jobs of a list at once: about as many as are explained in one time slice
 _CHUNK_BYTES = 256 << 10
 _TAIL_BYTES = 64 << 10
+# How far back the last lines may begin, in all and for each. A progress bar is one endless line.
+_LAST_LINES_BYTES, _LINE_BYTES = 16 << 20, 1 << 10
 # Tasks write straight to the file, which may be on NFS, where nothing announces a write.
 _FIRST_POLL_SECONDS = 0.01
 _LAST_POLL_SECONDS = 0.25
@@ -96,17 +98,20 @@ class JobService:
         return await self._store.reader.read_eventlog(self._lookup.owned_job(caller, id).id)
 
     async def output(
-        self, caller: Caller, id: str, stream: StreamName, offset: int, *, follow: bool
-    ) -> AsyncIterator[bytes]:
-        """Return the kept output from `offset` on; with `follow`, until the job is inactive."""
+        self, caller: Caller, id: str, stream: StreamName, query: OutputQuery
+    ) -> tuple[int, AsyncIterator[bytes]]:
+        """Return where the wanted part of the kept output begins, and that part."""
         job = self._lookup.owned_job(caller, id)
         if job.is_redirected and (path := self._viewer.output_path(job, stream)):
             message = f"the {stream} of this job is not kept here: it goes to {path}"
             raise errors.ConflictError(message)
-        if _size(kept := kept_path(self._state, job.id, stream)) > offset:
+        kept, offset = kept_path(self._state, job.id, stream), query.offset
+        if query.tail is not None:
+            offset = max(offset, await _start_of_last(query.tail, kept))
+        if _size(kept) > offset:
             # Once the reply has begun, a shortage of descriptors or threads can only break it off.
             await asyncio.to_thread(_read, kept, offset, 0)
-        return self._chunks(job.id, kept, offset, follow)
+        return offset, self._chunks(job.id, kept, offset, query.follow)
 
     async def output_tail(
         self, caller: Caller, id: str, stream: StreamName, after: int
@@ -258,6 +263,21 @@ def _size(path: Path) -> int:
 def _read(path: Path, offset: int, size: int) -> bytes:
     with path.open("rb", buffering=0) as file:
         return os.pread(file.fileno(), size, offset)
+
+
+async def _start_of_last(lines: int, path: Path) -> int:
+    """Return the offset of a file's last so many lines."""
+    if not (end := _size(path)) or not lines:
+        return end
+    floor = max(end - _LAST_LINES_BYTES - lines * _LINE_BYTES, 0)
+    end -= 1  # The last byte belongs to the last line, whether or not it ends that.
+    while end > floor:
+        start = max(end - _CHUNK_BYTES, floor)
+        chunk = await asyncio.to_thread(_read, path, start, end - start)
+        if (found := chunk.count(b"\n")) >= lines:
+            return start + len(chunk.rsplit(b"\n", lines)[0]) + 1
+        end, lines = start, lines - found
+    return floor
 
 
 def _state_filter(name: str) -> str:

@@ -89,6 +89,17 @@ class EventFilter(_Filter):
     """Only events of these names."""
 
 
+class OutputQuery(Query):
+    """Which of a job's output to send."""
+
+    offset: int = Field(0, ge=0, lt=2**62)
+    """In bytes. If the daemon stops, the connection breaks instead of ending: resume with this."""
+    follow: Flag = False
+    """Go on until the job is inactive."""
+    tail: int | None = Field(None, ge=0, lt=2**62)
+    """Skip all but the last so many lines. The reply's header `X-Offset` says where it begins."""
+
+
 class UsageFilter(InstanceQuery):
     """Whose use to add up, and in what span of time."""
 

@@ -167,6 +167,11 @@ def _only(stream: StreamName) -> Option:
 @command(
     JOB,
     Option("-f --follow", "go on until the job has ended"),
+    Option(
+        "-n --tail N",
+        "begin with each stream's last N lines (default: all)",
+        arguments.whole_number,
+    ),
     one_of(_only("stdout"), _only("stderr")),
 )
 def logs(args: argparse.Namespace) -> int:
@@ -176,7 +181,8 @@ def logs(args: argparse.Namespace) -> int:
     redirected = []
 
     def copy(stream: StreamName) -> None:
-        if elsewhere := copy_output(client, args.id, stream, streams[stream], args.follow):
+        to = streams[stream]
+        if elsewhere := copy_output(client, args.id, stream, to, args.follow, args.tail):
             redirected.append(stream)
             say(elsewhere)
 

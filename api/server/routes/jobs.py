@@ -18,7 +18,7 @@ from skerry.scheduler.model.views import jobs as views
 from skerry.scheduler.service import queries
 from skerry.scheduler.service.bundle import Services
 from skerry.scheduler.service.permissions import Caller
-from skerry.scheduler.service.queries import Flag, InstanceQuery, Query, SubmitOptions
+from skerry.scheduler.service.queries import InstanceQuery, OutputQuery, Query, SubmitOptions
 from skerry.scheduler.service.selections import Sliced, View
 
 route = Router("jobs")
@@ -31,21 +31,14 @@ class _WaitQuery(Query):
     """Reply as soon as the job is inactive, or after this many seconds: 3,600 at most."""
 
 
-class _OutputQuery(Query):
-    offset: int = Field(0, ge=0, lt=2**62)
-    """In bytes. If the daemon stops, the connection breaks instead of ending: resume with this."""
-    follow: Flag = False
-    """Go on until the job is inactive."""
-
-
 class Output(StreamingResponse):
     """The bytes that the job's tasks wrote."""
 
     media_type = "application/octet-stream"
 
-    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+    def __init__(self, offset: int, chunks: AsyncIterator[bytes]) -> None:
         headers = {"X-Content-Type-Options": "nosniff", "X-Accel-Buffering": "no"}
-        super().__init__(chunks, headers=headers)
+        super().__init__(chunks, headers=headers | {"X-Offset": str(offset)})
 
 
 class EventLog(Response):
@@ -277,19 +270,15 @@ async def get_eventlog(services: Services, caller: Caller, id: str) -> EventLog:
 
 
 @route("GET /v1/jobs/{id}/stdout")
-async def get_stdout(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
+async def get_stdout(services: Services, caller: Caller, id: str, query: OutputQuery) -> Output:
     """Standard output, from `offset` on. 409, with the path, if it is redirected."""
-    return Output(
-        await services.jobs.output(caller, id, "stdout", query.offset, follow=query.follow)
-    )
+    return Output(*await services.jobs.output(caller, id, "stdout", query))
 
 
 @route("GET /v1/jobs/{id}/stderr")
-async def get_stderr(services: Services, caller: Caller, id: str, query: _OutputQuery) -> Output:
+async def get_stderr(services: Services, caller: Caller, id: str, query: OutputQuery) -> Output:
     """Standard error, from `offset` on. 409, with the path, if it is redirected."""
-    return Output(
-        await services.jobs.output(caller, id, "stderr", query.offset, follow=query.follow)
-    )
+    return Output(*await services.jobs.output(caller, id, "stderr", query))
 
 
 @route("GET /v1/instance/failures")

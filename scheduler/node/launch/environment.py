@@ -11,6 +11,7 @@ from skerry.scheduler.model.parts import NodeLaunch
 from skerry.scheduler.node.accounts import account, working_directory
 from skerry.scheduler.node.launch import pmi
 from skerry.scheduler.node.launch.cache import cached
+from skerry.scheduler.node.shepherd import limits
 from skerry.scheduler.node.shepherd.protocol import Plan, TaskPlan
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -62,8 +63,8 @@ THREAD_COUNTS = (
 def part_environment(launch: NodeLaunch, entry: int, tmpdir: str) -> dict[str, str]:
     """Return the variables that a node's tasks of one entry in the jobspec have in common."""
     host, size = launch.host, launch.layout.size
-    inherited = _inherit_cached(launch.jobspec, host.inventory, host.name, launch.uid, entry, size)
-    variables = dict(inherited)
+    where = host.inventory, host.name, launch.uid, entry, size
+    variables = dict(_inherit_cached(launch.jobspec, *where, has_pipes_for_all(launch)))
     variables["SKERRY_JOB_ID"] = variables["FLUX_JOB_ID"] = jobid.encode(launch.key.job)
     variables["SKERRY_JOB_SIZE"] = variables["FLUX_JOB_SIZE"] = str(size)
     variables["SKERRY_JOB_NNODES"] = variables["FLUX_JOB_NNODES"] = str(launch.layout.nodes)
@@ -81,8 +82,20 @@ def part_environment(launch: NodeLaunch, entry: int, tmpdir: str) -> dict[str, s
     return variables
 
 
+def has_pipes_for_all(launch: NodeLaunch) -> bool:
+    """Return whether the node's limit on open files lets each task have pipes of its own."""
+    tasks = len(launch.layout.ranks)
+    return tasks <= limits.FEW_TASKS or limits.files_to_start(tasks) <= limits.most_files()
+
+
 def _inherit(
-    jobspec: Jobspec, inventory: Inventory, node: str, uid: int, entry: int, size: int
+    jobspec: Jobspec,
+    inventory: Inventory,
+    node: str,
+    uid: int,
+    entry: int,
+    size: int,
+    has_pipes: bool,
 ) -> dict[str, str]:
     """Return the jobspec's variables, less those that would be false or misleading on a node."""
     variables = unpacked(without_defaults(jobspec.environment or {}))
@@ -101,6 +114,8 @@ def _inherit(
         variables |= {name: _no_scheduler(variables.get(name, "")) for name in _OPEN_MPI_CHOICES}
     _correct(variables, jobspec, node, uid)
     pmi.steer_open_mpi(variables, jobspec, size)
+    if has_pipes:  # It writes a line in pieces, which in one pipe would mingle with others'.
+        variables |= as_defaults({"PYTHONUNBUFFERED": "1"}, variables)
     return variables
 
 

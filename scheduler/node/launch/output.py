@@ -230,6 +230,11 @@ def _job_tags(jobspec: Jobspec, job: int, shape: tuple[int, int] | None) -> dict
     return tags
 
 
+def has_other_writers(launch: NodeLaunch) -> bool:
+    """Return whether a task's files may be written by other tasks, of any job."""
+    return launch.layout.size > 1 or bool(launch.appends) or launch.jobspec.shell.append
+
+
 def streams_to_empty(launch: Launch | NodeLaunch) -> list[StreamName]:
     """Return the streams whose files are to be emptied as the job starts."""
     shell = launch.jobspec.shell

@@ -19,6 +19,7 @@ from skerry.scheduler.node.launch.cache import cached
 from skerry.scheduler.node.launch.containment import Enforcer
 from skerry.scheduler.node.launch.environment import (
     THREAD_COUNTS,
+    has_pipes_for_all,
     part_environment,
     set_defaults,
     set_regardless,
@@ -61,6 +62,8 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
         plan["lease"] = True
     if settings.enforcer and (bounds := settings.enforcer.bounds(launch)) is not None:
         plan["bounds"] = bounds
+    if output.has_other_writers(launch) and has_pipes_for_all(launch):
+        plan["by_line"] = True
     _add_tasks(plan, launch, settings)
     if launch.variables:
         set_regardless(plan, launch.variables)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from skerry.jobspec import idset, jobid, taskmap
-from skerry.jobspec.environment import as_defaults
+from skerry.jobspec.environment import DEFAULTS, as_defaults
 from skerry.jobspec.errors import SkerryError
 from skerry.jobspec.model import Jobspec
 from skerry.scheduler.model.parts import BootstrapInfo, Launch, NodeLaunch
@@ -63,7 +63,8 @@ def apply(plan: Plan, launch: NodeLaunch, bootstrap: BootstrapInfo) -> None:
                 "GROUP_RANK": str(launch.layout.node),
             }
             # Whatever the job says; but they are false in the jobs that this task submits.
-            variables |= as_defaults(values, variables)
+            listed = {DEFAULTS: plan["environments"][task["environment"]].get(DEFAULTS, "")}
+            variables |= as_defaults(values, listed | variables)
 
 
 def steer_open_mpi(variables: dict[str, str], jobspec: Jobspec, size: int) -> None:

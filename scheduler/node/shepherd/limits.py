@@ -99,6 +99,11 @@ def descriptors_for(plan: Plan) -> int:
     return 2 * outputs + 1 + ports + 2 * pairs
 
 
+def files_to_start(tasks: int) -> int:
+    """Return the most that a starter has open: for each task, two pipes, a socket and stdin."""
+    return 8 * (tasks + 2)
+
+
 def most_files() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 

@@ -3,9 +3,13 @@
 Output that is bound for a regular file goes through a pipe. Given the file itself, a script would
 empty it with `> /dev/stderr`. The shepherd copies little output itself. A *helper* copies the rest
 in a fork, where neither a flood nor a blocked file holds up the shepherd.
+
+A program may write a line in pieces, as unbuffered Python does. So where a file has several
+writers, each task has a pipe of its own, and the beginning of a line waits a little for its end.
 """
 
 import contextlib
+import math
 import os
 import select
 import shutil
@@ -18,8 +22,8 @@ from typing import Literal, NamedTuple
 
 from .failure import LaunchError
 from .forking import fork, is_mailbox
-from .limits import UMASK, out_of_the_way
-from .linux import Poller, write_all
+from .limits import FEW_TASKS, UMASK, out_of_the_way
+from .linux import Poller, now, write_all
 from .mounts import append_locked, is_on_nfs
 from .protocol import Plan, TaskPlan
 
@@ -30,6 +34,7 @@ PIPEFUL = 1 << 20  # the most that a pipe can be made to hold
 # Tells a helper that its part's processes are gone. It kills one that may be stuck on a reader.
 WRAP_UP = signal.SIGRTMIN
 FLUSH_SECONDS = 300.0  # for a slow file server to take a part's last output
+_LINE_SECONDS = 0.5  # between looks at unfinished lines. The second look writes one as it is.
 _FLOOD = 1 << 20  # bytes, after which a part gets a helper
 _OUTPUTS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 SPOOLED = (*_OUTPUTS, "files")  # what a part may leave to be sent on; the last is its archive
@@ -68,15 +73,33 @@ class Channel:
     ) -> None:
         self.target = target
         self.locks = False  # whether other machines may be appending to it over NFS
+        self.by_line = False  # whether lines wait for their ends, although they get no label
         self._name = name
         self._label = label
         self._limit = limit
         self._path = path
         self._partial = b""
+        self._is_overdue = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it holds back an unfinished line, and so needs calls of `hurry`."""
+        return self.by_line and bool(self._partial)
 
     def take(self, chunk: bytes) -> Dropped | None:
         """Write a chunk to the file. An empty chunk is the stream's end."""
-        data = self._labelled(chunk) if self._label else chunk
+        if self._label:
+            return self._write(self._labelled(chunk))
+        return self._write(self._whole_lines(chunk) if self.by_line else chunk)
+
+    def hurry(self) -> Dropped | None:
+        """Write an unfinished line that the last call has seen too: a prompt or a progress bar."""
+        if self._is_overdue:
+            return self.take(b"")
+        self._is_overdue = self.is_waiting
+        return None
+
+    def _write(self, data: bytes) -> Dropped | None:
         try:
             if self._path and self.target >= 0 and not os.fstat(self.target).st_nlink:
                 self._restore()
@@ -110,6 +133,15 @@ class Channel:
                 with Path(f"/proc/self/fd/{self.target}").open("rb") as old:
                     shutil.copyfileobj(old, fresh)
             os.dup2(fresh.fileno(), self.target, inheritable=False)
+
+    def _whole_lines(self, chunk: bytes) -> bytes:
+        data = self._partial + chunk
+        end = data.rfind(b"\n", len(self._partial)) + 1
+        if not chunk or len(data) - end >= CHUNK:
+            end = len(data)
+        self._partial = data[end:]
+        self._is_overdue &= not end
+        return data[:end]
 
     def _labelled(self, chunk: bytes) -> bytes:
         *lines, self._partial = (self._partial + chunk).split(b"\n")
@@ -152,6 +184,7 @@ class OutputHelper:
         self._channels, self._post = channels, post
         self._targets = {channel.target for channel in channels.values()} - {-1}
         self._posted: set[Dropped] = set()
+        self._hurry_at = math.inf
 
     def fork(self, mailbox: int) -> int:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {WRAP_UP})  # until it is ready for that
@@ -171,11 +204,14 @@ class OutputHelper:
         for pipe in (*channels, wrap_up):
             poller.register(pipe, select.POLLIN)
         left = set(channels)
-        while left and wrap_up not in (ready := dict(poller.poll())):
+        self._hurry()
+        while left and wrap_up not in (ready := dict(poller.poll(self._idle_milliseconds()))):
             for pipe in ready:
                 if not self._copy(pipe, CHUNK):
                     poller.unregister(pipe)
                     left.remove(pipe)
+            if now() >= self._hurry_at:
+                self._hurry()
         for pipe in left:  # A process outside the job holds it open.
             os.set_blocking(pipe, False)
             if self._copy(pipe, PIPEFUL):
@@ -188,8 +224,19 @@ class OutputHelper:
             chunk = os.read(pipe, most)
         except BlockingIOError:
             chunk = b""
-        self._report(self._channels[pipe].take(chunk))
+        self._report((channel := self._channels[pipe]).take(chunk))
+        if self._hurry_at == math.inf and channel.is_waiting:
+            self._hurry_at = now() + _LINE_SECONDS
         return bool(chunk)
+
+    def _idle_milliseconds(self) -> float | None:
+        return None if self._hurry_at == math.inf else max(self._hurry_at - now(), 0) * 1000
+
+    def _hurry(self) -> None:
+        for channel in self._channels.values():
+            self._report(channel.hurry())
+        is_waiting = any(channel.is_waiting for channel in self._channels.values())
+        self._hurry_at = now() + _LINE_SECONDS if is_waiting else math.inf
 
     def _report(self, dropped: Dropped | None) -> None:
         if dropped and dropped not in self._posted:
@@ -205,9 +252,11 @@ class Streams:
         self._given: dict[int, Descriptors] = {}  # by rank, in place of what the plan says
         self._plan = plan
         self._limit = Limit(*plan["kept_limit"])
-        self._files: dict[str, int] = {}  # by path, for labelled streams
-        self._shared: dict[str, int] = {}  # by path, what unlabelled streams write to
-        self._pipes: dict[tuple[int, int], int] = {}  # the same, by a regular file's identity
+        self._files: dict[str, int] = {}  # by path
+        self._by_line, self._is_few = "by_line" in plan, len(plan["tasks"]) <= FEW_TASKS
+        # What unlabelled streams write to, by path and by `_writer`.
+        self._shared: dict[tuple[str, int], int] = {}
+        self._pipes: dict[tuple[int, int, int], int] = {}  # the same, by a regular file's identity
         self._locked: set[int] = set()  # of those files
         self._channels: dict[int, Channel] = {}
         self._sockets: list[int] = []  # one for each task, or none
@@ -220,11 +269,11 @@ class Streams:
                 path = sink["path"]
                 if not sink["kept"]:
                     continue
-                if not sink["label"] and path not in self._shared:
-                    channel = Channel(name, -1, b"", self._limit, path)
-                    self._shared[path] = self._pipe(channel)
-                elif sink["label"] and path not in self._files:
-                    self._files[path] = self._hold(open_kept(path))
+                if sink["label"] or (self._by_line and not self._is_few):  # for a helper
+                    if path not in self._files:
+                        self._files[path] = self._hold(open_kept(path))
+                elif (key := (path, self._writer(task))) not in self._shared:
+                    self._shared[key] = self._plain_pipe(Channel(name, -1, b"", self._limit, path))
 
     def add_socket(self, fd: int) -> None:
         """Hold the next task's socket. Duplicated onto itself, it would stay close-on-exec."""
@@ -287,18 +336,30 @@ class Streams:
     def _output(self, task: TaskPlan, name: Literal["stdout", "stderr"]) -> int:
         sink = task[name]
         path = sink["path"]
+        limit, kept = (self._limit, path) if sink["kept"] else (None, "")
         if sink["label"]:
-            limit = self._limit if sink["kept"] else None
-            label, kept = b"%d: " % task["rank"], path if sink["kept"] else ""
+            label = b"%d: " % task["rank"]
             return self._pipe(Channel(name, self._file(path, name), label, limit, kept))
-        if path not in self._shared:
+        if (key := (path, writer := self._writer(task))) not in self._shared:
             file = self._file(path, name)
             about = os.fstat(file)
-            identity = about.st_dev, about.st_ino  # Two pipes would lose the order of the lines.
+            identity = about.st_dev, about.st_ino, writer  # Two pipes would lose its lines' order.
             if stat.S_ISREG(about.st_mode) and identity not in self._pipes:
-                self._pipes[identity] = self._pipe(Channel(name, file, b"", None))
-            self._shared[path] = self._pipes.get(identity, file)
-        return self._shared[path]
+                self._pipes[identity] = self._plain_pipe(Channel(name, file, b"", limit, kept))
+            self._shared[key] = self._pipes.get(identity, file)
+        return self._shared[key]
+
+    def _writer(self, task: TaskPlan) -> int:
+        """Return a number that the tasks have in common which share a pipe."""
+        return task["rank"] if self._by_line else 0
+
+    def _plain_pipe(self, channel: Channel) -> int:
+        others = (each.target for each in self._channels.values() if each.target >= 0)
+        is_taken = self._is_few and channel.target in others
+        channel.by_line, writing = self._by_line, self._pipe(channel)
+        if is_taken:  # The shepherd may be the one to copy it, and closes each channel's target.
+            channel.target = os.dup(channel.target)
+        return writing
 
     def _file(self, path: str, name: str) -> int:
         if path not in self._files:
@@ -318,8 +379,13 @@ class OutputPump:
     """One part's output: the pipes that the shepherd copies, and the helpers that copy others."""
 
     def __init__(
-        self, poller: Poller, on_drop: Callable[[str, bool], None], on_flood: Callable[[], None]
+        self,
+        poller: Poller,
+        on_drop: Callable[[str, bool], None],
+        on_flood: Callable[[], None],
+        set_alarm: Callable[[Callable[[], None], float], None],
     ) -> None:
+        self._set_alarm = set_alarm
         self.helpers: set[int] = set()
         self.spool: str | None = None  # the stem of its kept files, if they are sent on
         self._poller, self._on_drop, self._on_flood = poller, on_drop, on_flood
@@ -349,6 +415,8 @@ class OutputPump:
             enough = self._copied + PIPEFUL
             while self._copy(pipe) == CHUNK and self._copied < enough:
                 pass
+            if (channel := self._channels[pipe]).is_waiting:
+                self._write(channel, partial(channel.take, b""))
             self._close(pipe)
 
     def signal_helpers(self, signum: int = signal.SIGKILL) -> None:
@@ -373,12 +441,23 @@ class OutputPump:
             return 0
         self._copied += len(chunk)
         channel = self._channels[pipe]
+        if chunk or channel.target >= 0 or channel.is_waiting:
+            self._write(channel, partial(channel.take, chunk))
+        return len(chunk)
+
+    def _hurry(self) -> None:
+        for channel in self._channels.values():
+            self._write(channel, channel.hurry)
+
+    def _write(self, channel: Channel, write: Callable[[], Dropped | None]) -> None:
+        """Have the channel write, and see to what comes of it."""
         was_closed = channel.target < 0
-        if (chunk or not was_closed) and (dropped := channel.take(chunk)):
+        if dropped := write():
             self._on_drop(*dropped)
         if was_closed and channel.target >= 0:
             channel.target = out_of_the_way(channel.target)
-        return len(chunk)
+        if channel.is_waiting:
+            self._set_alarm(self._hurry, _LINE_SECONDS)
 
     def _close(self, pipe: int) -> None:
         self._poller.remove(pipe)

@@ -187,7 +187,8 @@ class Part:
         self._ports: Ports | None = None
         self._mailbox: Mailbox[spawn.Event] | None = None
         self._consoles: PartConsoles | None = None  # once it needs any
-        self._output = OutputPump(node.pipes, self._warn, self._hand_output_over)
+        callbacks = self._warn, self._hand_output_over, self.alarms.set_once
+        self._output = OutputPump(node.pipes, *callbacks)
         self._cleanup = Cleanup()
         self._has_harsh_limits = False
         self._has_spawned = False  # a task or a starter

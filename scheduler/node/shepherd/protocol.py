@@ -155,6 +155,7 @@ class Plan(TypedDict):
     umask: NotRequired[int]
     group: NotRequired[str]  # other than the user's own
     truncate: NotRequired[list[str]]
+    by_line: NotRequired[bool]  # Its files have other writers, so each task's lines are kept whole.
     duration: NotRequired[float]
     own_grace: NotRequired[float]  # instead of `grace`, which still holds for its output
     warnings: NotRequired[list[tuple[int, float, bool]]]  # signal, seconds, is the job's own

@@ -208,7 +208,7 @@ class Spawner:
         os.setsid()
         streams.take_channels()  # The shepherd copies those.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 8 * (len(plan["tasks"]) + 2) > soft:  # The tasks get the soft limit back.
+        if limits.files_to_start(len(plan["tasks"])) > soft:  # The tasks get the soft limit back.
             self._rlimits = limits.apply({resource.RLIMIT_NOFILE: hard}) | self._rlimits
         if "user" in plan:
             streams.give_to(plan["user"])

@@ -125,3 +125,35 @@ def test_the_python_client_logs_and_returns_the_warnings_of_what_it_waits_for(da
     assert [each.warnings for each in ended] == [(CUT.format(limit),) for limit in (3, 4, 5)]
     told = [each.getMessage() for each in caplog.records if each.name == "skerry"]
     assert told == [f"{each.id}: {each.warnings[0]}" for each in ended]
+
+
+@pytest.mark.parametrize("text", ["", "\n", "a", "a\n\nb\n", "a\nb\nc", "\n\n\n"])
+def test_the_last_lines_are_those_of_tail(daemon, text):
+    job = daemon.wait(daemon.submit({"command": ["printf", "%s", text]}))
+
+    for lines in range(5):
+        reply = daemon.get(f"/v1/jobs/{job['id']}/stdout", tail=lines)
+        last = "".join(text.splitlines(keepends=True)[-lines:]) if lines else ""
+        assert (reply.text, int(reply.headers["X-Offset"])) == (last, len(text) - len(last))
+
+
+def test_a_tail_reads_back_in_pieces_but_not_through_an_endless_line(serve):
+    client = Client((daemon := serve()).url, daemon.token)
+    counting = client.wait(client.submit(build(["seq", "300000"])))
+    endless = client.wait(client.submit(build(["head", "-c", "20M", "/dev/zero"])))
+
+    assert list(map(int, client.logs(counting, tail=99999).split())) == list(range(200002, 300001))
+    assert len(client.logs(endless, tail=1)) == (16 << 20) + 1024
+
+
+def test_a_tail_is_followed_across_a_restart(daemon, tmp_path):
+    job = submit(daemon, f"seq 5; {waiting_for('go')}; seq 6 9", cwd=tmp_path)
+    eventually(lambda: daemon.stdout(job).endswith("5\n"))
+    command = [*daemon.command, "logs", "-f", "--tail", "2", job]
+
+    with subprocess.Popen(command, env=daemon.env, stdout=subprocess.PIPE, text=True) as logs:
+        assert [logs.stdout.readline() for _ in range(2)] == ["4\n", "5\n"]
+        daemon.stop(kill=True)
+        (tmp_path / "go").touch()
+        daemon.start()
+        assert logs.stdout.read() == "6\n7\n8\n9\n"

@@ -9,6 +9,7 @@ import pytest
 
 from skerry.scheduler.node.shepherd import ports
 from skerry.scheduler.node.shepherd.failure import LaunchError
+from tests.callers import BOB, bearer
 from tests.daemon import GPU_NODE, SKERRY, Daemon, eventually
 from tests.scheduler.fleet.rig import REHEARSE, fleet_in, free_port, script, waiting_for
 
@@ -74,6 +75,8 @@ def test_a_job_has_its_ports_while_it_runs_and_across_a_restart(daemon):
         "tensor-board": {"node": node, "port": board},
     }
     assert daemon.job(job)["ports"] == daemon.jobs(id=job)[0]["ports"] == where
+    assert daemon.http.get(f"/v1/jobs/{job}", headers=bearer(daemon, BOB)).json()["ports"] == {}
+    assert daemon.cli("exec", job, "--", "printenv", "SKERRY_PORT_WEB").stdout == f"{web}\n"
     assert f"web at {node}:{web}" in daemon.cli("show", job).stdout
     with socket.socket(socket.AF_UNIX) as claim:
         with pytest.raises(OSError, match="in use"):

@@ -60,6 +60,8 @@ def test_the_jobspecs_environment_is_the_whole_environment(node):
         "SKERRY_GPU_UUIDS": "",
         "CUDA_VISIBLE_DEVICES": "-1",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "PYTHONUNBUFFERED": "1",
+        "SKERRY_DEFAULTS": "PYTHONUNBUFFERED=1",
     }
 
 
@@ -67,7 +69,7 @@ def test_a_job_that_states_nothing_gets_a_logins_minimum_at_home(node):
     account = pwd.getpwuid(os.getuid())
     seen = variables(node.run(job(["env"])))
     plain = {name for name in seen if not name.startswith(("SKERRY", "FLUX", "CUDA", "OMPI"))}
-    assert plain == {"PATH", "HOME", "USER", "LANG"}
+    assert plain == {"PATH", "HOME", "USER", "LANG", "PYTHONUNBUFFERED"}
     home = Path.home() if account.pw_dir == "/nonexistent" else Path(account.pw_dir)
     assert (seen["HOME"], seen["USER"]) == (str(home), account.pw_name)
     at_home = node.run(job(["pwd"], cwd=None))
