@@ -9,14 +9,23 @@ if TYPE_CHECKING:
     from skerry.api.client.public import Client, Events
     from skerry.api.client.results import (
         Amount,
+        Attempt,
+        Caller,
         Event,
+        Failure,
+        Instance,
         Job,
         KeptFile,
         Node,
         Placement,
+        Port,
+        Process,
+        Queue,
         Reason,
         Resources,
         Status,
+        Trial,
+        Usage,
     )
     from skerry.api.client.transport import RefusedError, UnreachableError
     from skerry.jobspec.builder import build
@@ -24,22 +33,31 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Amount",
+    "Attempt",
+    "Caller",
     "Client",
     "Event",
     "Events",
     "Executor",
+    "Failure",
+    "Instance",
     "Job",
     "JobFailedError",
     "JobFuture",
     "KeptFile",
     "Node",
     "Placement",
+    "Port",
+    "Process",
+    "Queue",
     "Reason",
     "RefusedError",
     "Resources",
     "SkerryError",
     "Status",
+    "Trial",
     "UnreachableError",
+    "Usage",
     "build",
 ]
 

@@ -1,5 +1,6 @@
 """The public client: the calls that a workflow needs, with typed results."""
 
+import json
 import logging
 import math
 import subprocess
@@ -128,6 +129,22 @@ class Client:
         bulk |= {"together": together or None, "max_running": max_running}
         return self._submit_bulk(bulk, urgency, tags, key)
 
+    def fit(
+        self,
+        jobspecs: Jobspec | Iterable[Jobspec],
+        *,
+        together: bool | Literal["same-node"] = False,
+        max_running: int | None = None,
+        urgency: int | None = None,
+    ) -> list[results.Trial]:
+        """Say what would become of each job if `submit_many` were called now. Nothing changes."""
+        listed = [jobspecs] if isinstance(jobspecs, Mapping) else jobspecs
+        if not (documents := list(map(_document, listed))):
+            return []
+        grouping = {"together": together or None, "max_running": max_running}
+        reply = self._rest.fit(documents, urgency, **grouping)
+        return list(map(results.to_trial, reply["results"]))
+
     def job(self, job: OneJob) -> Job:
         return results.to_job(self._rest.job(_id(job)))
 
@@ -138,11 +155,37 @@ class Client:
         name: str | None = None,
         tag: str | None = None,
         user: str | None = None,
+        queue: str | None = None,
+        tree: bool = False,
         limit: int | None = None,
     ) -> list[Job]:
-        """List jobs, newest first. `state` may also be "pending", "running" or "active"."""
-        page = self._rest.jobs(limit, state=state, name=name, tag=tag, user=user)
+        """List jobs, newest first. `state` may also be "pending", "running" or "active".
+
+        With `tree`, the jobs of the instances below are listed too.
+        """
+        filters = {"state": state, "name": name, "tag": tag, "user": user, "queue": queue}
+        page = self._rest.jobs(limit, **filters, tree="true" if tree else None)
         return [results.to_job(job) for job in page["jobs"]]
+
+    def jobspec(self, job: OneJob) -> Document:
+        """Return the job's jobspec as it is stored, which can be submitted again."""
+        return dict(json.loads(self._rest.read(_id(job), "jobspec")))
+
+    def resource_set(self, job: OneJob) -> Document:
+        """Return what the job was granted, as Flux's R."""
+        return dict(json.loads(self._rest.read(_id(job), "R")))
+
+    def eventlog(self, job: OneJob) -> list[Document]:
+        """Return the job's event log, in Flux's format."""
+        return list(map(json.loads, self._rest.read(_id(job), "eventlog").splitlines()))
+
+    def attempts(self, job: OneJob) -> list[results.Attempt]:
+        """Return the job's runs, oldest first. The last may not have ended."""
+        return list(map(results.to_attempt, self._rest.attempts(_id(job))["attempts"]))
+
+    def processes(self, job: OneJob) -> list[results.Process]:
+        """Return the job's processes as they are now, on all of its nodes."""
+        return list(map(results.to_process, self._rest.processes(_id(job))["processes"]))
 
     def status(self, jobs: Jobs | None = None, *, tag: str | None = None) -> dict[str, Status]:
         """Return the statuses of these jobs, or of yours with that tag, by id."""
@@ -259,13 +302,15 @@ class Client:
             return results.to_job(self._rest.signal(_id(job), signal))
         return results.to_statuses(self._rest.signal_many(_ids(job, tag), tag=tag, signal=signal))
 
-    def logs(self, job: OneJob, stream: StreamName = "stdout") -> bytes:
-        """Return what the job has written so far."""
-        return b"".join(self._rest.output(_id(job), _stream(stream)))
+    def logs(self, job: OneJob, stream: StreamName = "stdout", *, tail: int | None = None) -> bytes:
+        """Return what the job has written so far, or only its last `tail` lines."""
+        return b"".join(self._rest.output(_id(job), _stream(stream), tail=tail))
 
-    def follow_logs(self, job: OneJob, stream: StreamName = "stdout") -> Iterator[bytes]:
+    def follow_logs(
+        self, job: OneJob, stream: StreamName = "stdout", *, tail: int | None = None
+    ) -> Iterator[bytes]:
         """Yield the job's output in pieces as they come, until the job has ended."""
-        return self._rest.output(_id(job), _stream(stream), follow=True)
+        return self._rest.output(_id(job), _stream(stream), follow=True, tail=tail)
 
     def files(self, job: OneJob) -> list[results.KeptFile]:
         """List the files that an ended job has kept."""
@@ -332,6 +377,50 @@ class Client:
 
     def resources(self) -> Resources:
         return results.to_resources(self._rest.resources())
+
+    def node(self, name: str) -> results.Node:
+        """Return a node. Its `raw` has the jobs that hold it, as "holders"."""
+        return results.to_node(self._rest.node(name))
+
+    def queues(self) -> list[results.Queue]:
+        """Return the named queues, if there are any."""
+        return list(map(results.to_queue, self._rest.queues()["queues"]))
+
+    def usage(
+        self,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        user: str | None = None,
+        by: Literal["user", "queue"] = "user",
+    ) -> list[results.Usage]:
+        """Return what was held between those times, the most cores first."""
+        return list(map(results.to_usage, self._rest.usage(since, until, user, by)["usage"]))
+
+    def instance(self) -> results.Instance:
+        """Return the instance that this client's calls are about."""
+        return results.to_instance(self._rest.instance())
+
+    def failures(self) -> list[results.Failure] | None:
+        """Return the instance's jobs that did not complete; None if it has no script."""
+        failures = self._rest.failures()["failures"]
+        return None if failures is None else list(map(results.to_failure, failures))
+
+    def whoami(self) -> results.Caller:
+        me = self._rest.whoami()
+        return results.Caller(user=me["user"], uid=me["uid"], role=me["role"])
+
+    def jobspec_schema(self) -> Document:
+        """Return the daemon's JSON Schema of a jobspec and its short form."""
+        return self._rest.jobspec_schema()
+
+    def metrics(self) -> str:
+        """Return the daemon's metrics, in Prometheus's text format."""
+        return self._rest.metrics()
+
+    def is_alive(self) -> bool:
+        """Return whether the daemon answers just now. Unlike other calls, this does not wait."""
+        return self._rest.is_alive()
 
     def _submit_bulk(
         self, bulk: Document, urgency: int | None, tags: Iterable[str], key: str | None

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from skerry.scheduler.model import reason as reasons
     from skerry.scheduler.model.views import jobs as job_views
     from skerry.scheduler.model.views import nodes as node_views
+    from skerry.scheduler.model.views import queues as queue_views
     from skerry.scheduler.model.views.events import EventView, NoticeView
 
 State = Literal["DEPEND", "SCHED", "RUN", "CLEANUP", "INACTIVE"]
@@ -42,6 +43,14 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Port:
+    """Where one of a job's TCP ports is."""
+
+    node: str
+    port: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """A job as it stood when the daemon replied."""
 
@@ -58,6 +67,7 @@ class Job:
     t_inactive: float | None
     placement: tuple[Placement, ...]
     warnings: tuple[str, ...]
+    ports: dict[str, Port] = field(default_factory=dict, hash=False)  # by name, while it runs
     raw: dict[str, Any] = field(repr=False, compare=False)
 
 
@@ -105,6 +115,7 @@ class Node:
     cores: Amount
     gpus: Amount
     mig: Amount
+    raw: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,6 +141,152 @@ class KeptFile:
     node: str
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """One run of a job."""
+
+    attempt: int  # from 1
+    t_run: float
+    t_end: float | None
+    result: Result | None
+    exit_code: int | None
+    reason: Reason | None
+    placement: tuple[Placement, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Process:
+    """A process of a running job. One that only a GPU's driver knows has no pid."""
+
+    node: str
+    pid: int | None
+    command: str | None
+    cpus: str | None
+    raw: dict[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    """What would become of a jobspec, were it submitted now."""
+
+    status: Literal["fits", "busy", "unsatisfiable"]
+    placement: tuple[Placement, ...]  # if it fits
+    reason: Reason | None  # if not
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """A job of an instance that did not complete. Its record may have been deleted."""
+
+    id: str
+    name: str
+    result: Result
+    exit_code: int  # at least 1
+    message: str
+    reaped: bool  # by a wait of the instance's script
+    acknowledged: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Instance:
+    """The top instance, or a nested one."""
+
+    id: str | None  # of the job that owns it
+    name: str | None
+    depth: int
+    path: tuple[str, ...]  # the owners, from the top down
+    expiration: float | None
+    nodes: str  # a hostlist
+    rehearsal: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Queue:
+    """A named queue. `raw` has its defaults, limits and caps."""
+
+    name: str
+    default: bool
+    waiting: int
+    running: int
+    raw: dict[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """What the jobs of one user, or of one queue, have held."""
+
+    name: str | None  # None for the jobs that are in no queue
+    jobs: int
+    core_hours: float
+    gpu_hours: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Caller:
+    """Whom the daemon takes a client for."""
+
+    user: str
+    uid: int  # that their jobs run as
+    role: str  # "admin", "user" or "read-only"
+
+
+def to_attempt(raw: job_views.AttemptView) -> Attempt:
+    return Attempt(
+        attempt=raw["attempt"],
+        t_run=raw["t_run"],
+        t_end=raw["t_end"],
+        result=raw["result"],
+        exit_code=raw["exit_code"],
+        reason=_reason(raw["reason"]),
+        placement=tuple(map(_placement, raw["placement"])),
+    )
+
+
+def to_process(raw: job_views.ProcessView) -> Process:
+    return Process(
+        node=raw["node"], pid=raw["pid"], command=raw["command"], cpus=raw["cpus"], raw=dict(raw)
+    )
+
+
+def to_trial(raw: job_views.TrialView) -> Trial:
+    placement = tuple(map(_placement, raw["placement"] or ()))
+    return Trial(status=raw["status"], placement=placement, reason=_reason(raw["reason"]))
+
+
+def to_failure(raw: job_views.FailureView) -> Failure:
+    return Failure(
+        id=raw["id"],
+        name=raw["name"],
+        result=raw["result"],
+        exit_code=raw["exit_code"],
+        message=raw["message"],
+        reaped=raw["reaped"],
+        acknowledged=raw["acknowledged"],
+    )
+
+
+def to_instance(raw: node_views.InstanceView) -> Instance:
+    return Instance(
+        id=raw["id"],
+        name=raw["name"],
+        depth=raw["depth"],
+        path=tuple(raw["path"]),
+        expiration=raw["expiration"],
+        nodes=raw["nodes"],
+        rehearsal=raw["rehearsal"],
+    )
+
+
+def to_queue(raw: queue_views.QueueSummaryView) -> Queue:
+    name, waiting, running = raw["name"], raw["waiting"], raw["running"]
+    return Queue(name=name, default=raw["default"], waiting=waiting, running=running, raw=dict(raw))
+
+
+def to_usage(raw: queue_views.UsageTotalView) -> Usage:
+    cores, gpus = raw["core_hours"], raw["gpu_hours"]
+    return Usage(name=raw["name"], jobs=raw["jobs"], core_hours=cores, gpu_hours=gpus)
+
+
 def to_kept_file(raw: job_views.KeptFileView) -> KeptFile:
     return KeptFile(
         path=raw["path"], size=raw["size"], mode=raw["mode"], mtime=raw["mtime"], node=raw["node"]
@@ -151,6 +308,7 @@ def to_job(raw: job_views.JobView) -> Job:
         tags=tuple(raw["tags"]),
         placement=tuple(map(_placement, raw["placement"])),
         warnings=tuple(raw["warnings"]),
+        ports={name: Port(node=at["node"], port=at["port"]) for name, at in raw["ports"].items()},
         raw=dict(raw),
     )
 
@@ -190,7 +348,7 @@ def to_resources(raw: node_views.ResourceListingView) -> Resources:
         gpus=_amount(raw["totals"]["gpus"]),
         mig=_amount(raw["totals"]["mig"]),
         rehearsal=raw["rehearsal"],
-        nodes=tuple(map(_node, raw["nodes"])),
+        nodes=tuple(map(to_node, raw["nodes"])),
         raw=dict(raw),
     )
 
@@ -204,13 +362,14 @@ def _placement(raw: job_views.PlacementView) -> Placement:
     return Placement(node=raw["node"], tasks=raw["tasks"], cpus=raw["cpus"], gpus=gpus)
 
 
-def _node(raw: node_views.NodeView) -> Node:
+def to_node(raw: node_views.NodeView) -> Node:
     return Node(
         name=raw["name"],
         state=raw["state"],
         cores=_amount(raw["cores"]),
         gpus=_counted([gpu for gpu in raw["gpus"] if not gpu["mig_mode"]]),
         mig=_counted(raw["mig"]),
+        raw=dict(raw),
     )
 
 
