@@ -237,3 +237,13 @@ def test_parse_and_build_are_functions_whatever_was_imported_first():
         "import skerry.jobspec.parser; from skerry.jobspec import build, parse;"
         "print(parse(build(['app'])).name)"
     ) == ["app"]
+
+
+@pytest.mark.parametrize("key", ["no-wait", "ports", "on-end"])
+def test_an_attribute_of_the_wrong_type_is_refused(key):
+    document = build(["true"])
+    document["attributes"]["system"][key] = 1
+
+    (fault,) = parse(document).unsupported
+
+    assert fault.pointer == f"/attributes/system/{key}"

@@ -307,3 +307,12 @@ def test_the_docs_list_every_route_and_call_one_with_the_pages_token(tab, daemon
         route.locator(".opblock-summary-control").click()
         button(route, "Execute").click()
         expect(route.locator(".live-responses-table")).to_contain_text(shown)
+
+
+def test_a_jobs_page_says_where_its_ports_are(tab, daemon):
+    job = daemon.submit(sleeper("server", ports=["web"]))["id"]
+    web = eventually(lambda: daemon.job(job)["ports"])["web"]
+
+    details = region(tab.open(f"jobs/{job}"), "Details")
+
+    expect(details).to_contain_text(f"web at {web['node']}:{web['port']}")

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from tests.daemon import SKERRY, eventually
-from tests.system.nested.rig import batch
+from tests.system.nested.rig import batch, output_of
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +63,10 @@ def test_it_runs_under_a_start_whose_command_has_failed(daemon, tmp_path):
 
     assert (done.returncode, file.read_text()) == (3, f"{done.stdout.strip()} CANCELED\n")
     assert "canceled 1 unfinished job" in done.stderr
+
+
+def test_after_a_scratch_job_it_has_a_directory_of_its_own(daemon):
+    command = 'test "$PWD" = "$SKERRY_JOB_TMPDIR" && ls && echo $SKERRY_ENDED_RESULT'
+    daemon.run({"command": ["touch", "file"], "scratch": True, "on_end": command})
+
+    assert output_of(daemon, daemon.jobs(name="on-end")[0]) == "COMPLETED\n"
