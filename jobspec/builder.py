@@ -1,6 +1,7 @@
 """Writes a jobspec as Flux's command line would, for the short form and for our own."""
 
 import binascii
+import json
 import math
 import stat
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,8 @@ from skerry.jobspec.environment import SECRET_VARIABLES, packed
 from skerry.jobspec.errors import FormatError, JobspecError
 
 T = TypeVar("T")
+
+_TEXT_BONUS = 64  # bytes of JSON that it is worth to have a small file legible
 
 
 def build(
@@ -145,11 +148,14 @@ def as_file(contents: str | bytes | Mapping[str, object]) -> dict[str, object]:
         raise JobspecError.at("/files", "expected each file's contents, as text or bytes")
     data = contents if isinstance(contents, bytes) else contents.encode(errors="surrogateescape")
     mode = stat.S_IFREG | (0o700 if data.startswith(b"#!") else 0o600)
+    encoded = binascii.b2a_base64(data, newline=False).decode()
     with suppress(UnicodeDecodeError):
-        if b"\0" not in data:  # which would take six bytes in JSON
-            return {"mode": mode, "data": data.decode(), "encoding": "utf-8"}
-    text = binascii.b2a_base64(data, newline=False).decode()
-    return {"mode": mode, "data": text, "encoding": "base64"}
+        text = data.decode()
+        # JSON may take six bytes for one, so that a file well within the limit would not fit.
+        fits = isinstance(contents, str) or len(json.dumps(text)) <= len(encoded) + _TEXT_BONUS
+        if fits and "\0" not in text:
+            return {"mode": mode, "data": text, "encoding": "utf-8"}
+    return {"mode": mode, "data": encoded, "encoding": "base64"}
 
 
 def _accelerators(gpus: int, memory: str | int | None, mig: str | None) -> list[dict[str, Any]]:

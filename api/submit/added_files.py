@@ -37,6 +37,8 @@ class AddedFiles:
         return files
 
     def _entries(self, argument: str) -> Iterator[tuple[str, Document]]:
+        if not argument:  # as from an unset variable. As a path, it would be this directory.
+            raise SkerryError("--add-file: the path is empty")
         # A path may hold "=" too, as in lr=0.1.yaml.
         named = None if os.path.lexists(argument) else _NAMED.fullmatch(argument)
         if named:

@@ -34,7 +34,7 @@ class _File(msgspec.Struct, frozen=True, gc=False):
     size: int
     mode: int
     mtime: int
-    inode: int
+    fingerprint: int
     node: str
     archive: Path
     offset: int  # of its bytes
@@ -101,14 +101,19 @@ class KeptFileService:
         # After a backup has been restored, there may be some of attempts that are not on record.
         parts = [part for part in archived_parts(self._state, job) if part.attempt <= attempts]
         attempt, files = parts[-1].attempt if parts else None, dict[str, _File]()
-        others: dict[tuple[str, int, int, int], _File] = {}
+        others: dict[tuple[object, ...], _File] = {}
+
+        def identity(file: _File) -> tuple[object, ...]:
+            # No two nodes share a scratch directory, however alike their files are.
+            return file.path, file.fingerprint, file.size, file.mtime, is_scratch and file.archive
+
         for part in (each for each in parts if each.attempt == attempt):
             for file in _files_in(archive_path(self._state, part)):
                 held = files.setdefault(file.path, file)
-                if _identity(held) != _identity(file):
+                if held is not file and identity(held) != identity(file):
                     if not is_scratch and file.mtime > held.mtime:
                         files[file.path], file = file, held
-                    others.setdefault(_identity(file), file)
+                    others.setdefault(identity(file), file)
         for file in others.values():
             path = f"{file.path}@{file.node}"
             while files.setdefault(path, file) is not file:
@@ -116,10 +121,6 @@ class KeptFileService:
         paths = sorted(files)
         ordered = [files[path] for path in paths]
         return _Index(attempt, paths, ordered, [0, *accumulate(file.size for file in ordered)])
-
-
-def _identity(file: _File) -> tuple[str, int, int, int]:
-    return file.path, file.inode, file.size, file.mtime
 
 
 def _files_in(archive: Path) -> Iterator[_File]:

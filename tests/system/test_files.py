@@ -13,9 +13,10 @@ from skerry.api import Client, RefusedError, build
 from skerry.jobspec import jobid
 from skerry.scheduler.node.launch.output import archive_directory
 from tests import needs
-from tests.callers import bearer
+from tests.callers import BOB, bearer
 from tests.daemon import eventually
-from tests.scheduler.fleet.rig import REHEARSE, fleet_in, script, waiting_for
+from tests.netns import Network
+from tests.scheduler.fleet.rig import REHEARSE, SECRET, Fleet, fleet_in, script, waiting_for
 
 pytestmark = pytest.mark.slow
 
@@ -171,6 +172,40 @@ def test_each_node_keeps_its_own_and_no_file_hides_another(daemon):
     names = {"node0": 0, "node1": 1, "same": 0, "same@node1": 1}
     assert kept(daemon, job) == {name: b"node%d\n" % n for name, n in names.items()}
     assert job["warnings"] == []
+
+
+def test_hosts_that_share_no_directory_lose_no_file_however_alike(tmp_path):
+    (private := tmp_path / "private").mkdir()
+    (tmp_path / "note").write_text("note\n")
+    with Network() as network:
+        head, *workers = map(network.host, ("head", "a", "b"))
+        options = "--head", "--agents", f"{head.address}:8751"
+        fleet = Fleet(daemon := head.serve(tmp_path, *options, env={"SKERRY_JOIN_TOKEN": SECRET}))
+        try:
+            for host in workers:
+                (state := tmp_path / f"agent-{host.name}").mkdir()
+                for directory in private, state:
+                    host.keep_private(directory)
+                fleet.add(host.name, *REHEARSE, prefix=host.prefix, env={"TMPDIR": "/dev/shm"})
+            for agent in fleet.agents:
+                agent.until("up")
+
+            token = {"SKERRY_TOKEN": bearer(daemon, BOB)["Authorization"].split()[1]}
+            text = "(cat note; id -un) > same; touch -d @9 same"
+            words = "submit", "-N2", "--scratch", "--add-file=note", "--keep=same", "sh", "-c", text
+            job = daemon.wait(daemon.cli(*words, env=daemon.env | token).stdout.strip())
+            first = job["placement"][0]["node"]
+            other, contents = "b" if first == "a" else "a", f"note\n{BOB}\n".encode()
+            assert kept(daemon, job) == {"same": contents, f"same@{other}": contents}
+
+            # These two have one inode number, one size and one time.
+            text = "hostname > twin; touch -d @9 twin; stat -c %i twin"
+            job = run(daemon, ["a", "b"], text, "*", scratch=False, cwd=str(private))
+            assert len(set(daemon.stdout(job).split())) == 1
+            assert sorted(kept(daemon, job).values()) == [b"a\n", b"b\n"]
+        finally:
+            for agent in fleet.agents:
+                agent.close()
 
 
 def test_a_file_that_nodes_share_is_listed_once_and_at_its_newest(daemon, tmp_path):

@@ -32,7 +32,7 @@ from skerry.scheduler.node.launch.output import (
     ARCHIVE,
     archive_path,
     destination,
-    drop_earlier_archives,
+    settle_archive,
 )
 from skerry.scheduler.node.shepherd.limits import Reserve
 from skerry.scheduler.node.shepherd.linux import write_all
@@ -71,6 +71,7 @@ class OutputCollector:
         self._state, self._receipts = state, Receipts(state)
         self.offsets = self._receipts.offsets
         self._own_spools = SpoolSender(state, self._receive_own)
+        self._settling: set[asyncio.Task[None]] = set()
 
     def expect(self, part: PartKey, limit: Limit, node: str | None, *, is_here: bool) -> None:
         self.parts[part] = _Part(limit, node, is_here)
@@ -110,6 +111,8 @@ class OutputCollector:
         self._own_spools.discard_all_but(self.parts)
 
     def close(self) -> None:
+        for task in self._settling:  # The next daemon is told of those ends again.
+            task.cancel()
         self._own_spools.reset()
         self._receipts.close()
 
@@ -125,9 +128,21 @@ class OutputCollector:
         self._pass_end_on(end)
 
     def _pass_end_on(self, end: PartEnded) -> None:
-        if end.part.attempt > 1 and archive_path(self._state, end.part).exists():
-            loop = asyncio.get_running_loop()
-            loop.run_in_executor(None, drop_earlier_archives, self._state, end.part)
+        is_retry = end.part.attempt > 1
+        if end.spooled[ARCHIVE] or (is_retry and archive_path(self._state, end.part).exists()):
+            self._settling.add(task := asyncio.create_task(self._settle_archive(end)))
+            task.add_done_callback(self._settling.discard)
+        else:
+            self.report(end)
+
+    async def _settle_archive(self, end: PartEnded) -> None:
+        """Report the end once a power cut would spare its files, as the node then deletes them."""
+        try:
+            await asyncio.to_thread(settle_archive, self._state, end.part)
+        except FileNotFoundError:
+            pass  # `_report_end` has said so.
+        except OSError as error:
+            self.report(PartNoted(end.part, *unwritten(SPOOLED[ARCHIVE], error)))
         self.report(end)
 
     def _note(self, part: PartKey, dropped: Dropped) -> None:

@@ -4,6 +4,7 @@ Whether nodes share a file system is unknown. So each node that is about to writ
 of the file, and only then does any of them start, appending.
 """
 
+import os
 import posixpath
 import secrets
 import shutil
@@ -64,8 +65,10 @@ def archived_parts(state_dir: Path, job: int) -> list[PartKey]:
     return sorted(PartKey(job, int(a), int(rank)) for a, _, rank in names if (a + rank).isdecimal())
 
 
-def drop_earlier_archives(state_dir: Path, part: PartKey) -> None:
-    """Delete what the job kept in the attempts before that part's. This may take long."""
+def settle_archive(state_dir: Path, part: PartKey) -> None:
+    """Flush the part's archive, and then delete those of earlier attempts. This may take long."""
+    with archive_path(state_dir, part).open("rb") as archive:
+        os.fsync(archive)
     with suppress(OSError):  # Retention deletes them too.
         for earlier in archived_parts(state_dir, part.job):
             if earlier.attempt < part.attempt:

@@ -5,11 +5,10 @@ and its bytes. So whatever is left of one that was cut short can still be read. 
 times as long to list, and the daemon has to do that.
 """
 
-import contextlib
 import os
 import re
-import signal
 import stat
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -19,7 +18,7 @@ from typing import NamedTuple
 from .failure import LaunchError
 from .forking import become, fork
 from .linux import write_all
-from .output import FLUSH_SECONDS, Dropped, Limit, open_kept
+from .output import Dropped, Limit, open_kept
 from .protocol import Plan, json_line
 
 LOST = "some of its files could not be kept"
@@ -28,7 +27,8 @@ _NAMED, _NAME_LENGTH = 10, 200  # in one warning
 _TRIES = 3  # for a file that shrinks, as one may that another node is still writing
 _ONE_PATH = 256  # So many characters count as one more file, since the daemon holds all the names.
 _ALL_BELOW = ("**", "")  # follows a directory that has matched; "" stands for any file, even hidden
-_OUR_OWN = (".skerry-", ".mps-")  # in a temporary directory
+_OUR_OWN = ("./.skerry-", "./.mps-")  # in a temporary directory
+_WILDCARD = re.compile(r"[*?[]")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -39,7 +39,9 @@ class Entry(NamedTuple):
     size: int
     mode: int  # its permissions
     mtime: int  # nanoseconds
-    inode: int  # by which the daemon tells that several nodes have seen one file
+    # Tells that several nodes have seen one file. Like nodes number their own files alike, so it
+    # is a checksum of the first bytes as well as of the inode's number.
+    fingerprint: int
 
 
 class _UnkeptError(Exception):
@@ -50,7 +52,6 @@ def fork_keeper(plan: Plan, mailbox: int, post: Callable[[Dropped], None]) -> in
     """Write the part's archive in a fork, which reads as the job's user. Returns its pid."""
 
     def work() -> None:
-        _show_progress()
         try:
             keeper = _Keeper(plan, open_kept(plan["keep"]["archive"]))
             become(plan.get("user"), plan.get("group"))
@@ -63,17 +64,12 @@ def fork_keeper(plan: Plan, mailbox: int, post: Callable[[Dropped], None]) -> in
     return fork(work, [mailbox])
 
 
-def _show_progress() -> None:
-    """Put off the fork's end, which comes if a file server hangs or a search has no end."""
-    signal.setitimer(signal.ITIMER_REAL, FLUSH_SECONDS)
-
-
 class _Keeper:
     """Copies what the patterns match, each file whole or not at all."""
 
     def __init__(self, plan: Plan, archive: int) -> None:
         self._keep, self._archive = plan["keep"], archive
-        self._limit = Limit(*plan["kept_limit"])
+        self._limit, self._is_spooled = Limit(*plan["kept_limit"]), "spool" in plan
         self._hidden = _OUR_OWN if plan["cwd"] == plan["tmpdir"] else ()
         self._room = self._keep["most"]  # in files
         self._seen: set[str] = set()
@@ -108,6 +104,8 @@ class _Keeper:
             yield Dropped(f"{where}{cause}: {named}{more}", is_loss)
         if not os.fstat(self._archive).st_nlink:
             yield Dropped(f"{where}{LOST}: they were deleted from the state directory")
+        if not self._is_spooled:  # It is about to be the only copy.
+            os.fsync(self._archive)
         os.close(self._archive)  # A file server may refuse what was written only now.
 
     def _matches(self, pattern: str) -> Iterator[str]:
@@ -138,30 +136,41 @@ class _Keeper:
         first, *rest = wanted
         if first == "**":
             stack.append((directory, rest or ["*"]))
+        if first in _ALL_BELOW:
+            for entry in self._entries(directory):
+                path, is_directory = directory + entry.name, entry.is_dir(follow_symlinks=False)
+                if not (first or is_directory):
+                    yield path
+                elif is_directory and rest and (rest == [""] or entry.name[0] != "."):
+                    stack.append((f"{path}/", wanted))
+            return
+        for path in self._named(directory, first):
+            if os.path.isdir(path):
+                stack.append((f"{path}/", rest or _ALL_BELOW))
+            elif not rest:
+                yield path
+
+    def _named(self, directory: str, pattern: str) -> Iterator[str]:
+        """Yield the paths in the directory whose names match, or are that very text."""
+        if not _WILDCARD.search(pattern):  # The directory may be huge, or not open to listing.
+            os.lstat(directory + pattern)
+            yield directory + pattern
+            return
+        for entry in self._entries(directory):
+            is_shown = entry.name[0] != "." or pattern[0] == "."
+            if entry.name == pattern or (is_shown and fnmatchcase(entry.name, pattern)):
+                yield directory + entry.name
+
+    def _entries(self, directory: str) -> Iterator[os.DirEntry[str]]:
         with os.scandir(directory or ".") as entries:
-            for entry in entries:
-                name, path = entry.name, directory + entry.name
-                if path.startswith(self._hidden):
-                    continue
-                if first == "**":
-                    is_open = rest == [""] or (rest and name[0] != ".")
-                    if is_open and entry.is_dir(follow_symlinks=False):
-                        stack.append((f"{path}/", wanted))
-                elif not first:
-                    if not entry.is_dir(follow_symlinks=False):
-                        yield path
-                elif name == first or (fnmatchcase(name, first) and _is_shown(name, first)):
-                    if os.path.isdir(path):
-                        stack.append((f"{path}/", rest or _ALL_BELOW))
-                    elif not rest:
-                        yield path
+            yield from (each for each in entries if not each.path.startswith(self._hidden))
 
     def _add(self, path: str) -> None:
         start = os.fstat(self._archive).st_size
         try:
             for _ in range(_TRIES):
                 if self._copy(path, self._limit.size - start):
-                    if _NOT_UTF8.search(path) and "%" in _as_text(path):
+                    if _NOT_UTF8.search(path):
                         self._trouble(path, "renamed, for not being UTF-8", False)
                     return
                 os.ftruncate(self._archive, start)
@@ -171,8 +180,8 @@ class _Keeper:
         except FileNotFoundError:
             why, is_loss = "it is gone, or is a link to nothing", False
         except OSError as error:
-            os.ftruncate(self._archive, start)
             why, is_loss = str(error.strerror), True
+        os.ftruncate(self._archive, start)
         self._trouble(path, f"not kept ({why})", is_loss)
 
     def _trouble(self, path: str, cause: str, is_loss: bool) -> None:
@@ -180,34 +189,34 @@ class _Keeper:
 
     def _copy(self, path: str, room: int) -> bool:
         """Append a file, and return whether it had all the bytes that its entry says."""
-        with contextlib.ExitStack() as stack:
-            # Merely opening a device or a FIFO may have an effect.
-            if stat.S_ISREG((about := os.stat(path)).st_mode):
-                file = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-                stack.callback(os.close, file)
-                about = os.fstat(file)
-            if not stat.S_ISREG(about.st_mode):
-                raise _UnkeptError("neither a regular file nor a link to one", False)
+        _regular(os.stat(path))  # Merely opening a device or a FIFO may have an effect.
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            about = _regular(os.fstat(file))
             left, mode = about.st_size, about.st_mode & 0o777
-            line = json_line(Entry(_as_text(path), left, mode, about.st_mtime_ns, about.st_ino))
+            chunk = os.read(file, min(left, _CHUNK))
+            fingerprint = zlib.crc32(chunk, zlib.crc32(b"%d" % about.st_ino))
+            line = json_line(Entry(_as_text(path), left, mode, about.st_mtime_ns, fingerprint))
             if len(line) + left > room:
                 limit, is_own = self._limit
                 option = "output.limit" if is_own else "--max-output"
                 raise _UnkeptError(f"past the limit of {limit} bytes, {option}", not is_own)
             write_all(self._archive, line)
-            _show_progress()
-            while left and (chunk := os.read(file, min(left, _CHUNK))):
+            while chunk:
                 write_all(self._archive, chunk)
                 left -= len(chunk)
-                _show_progress()
+                chunk = os.read(file, min(left, _CHUNK))
             return not left
+        finally:
+            os.close(file)
 
 
-def _is_shown(name: str, pattern: str) -> bool:
-    return name[0] != "." or pattern[0] == "."
+def _regular(about: os.stat_result) -> os.stat_result:
+    if not stat.S_ISREG(about.st_mode):
+        raise _UnkeptError("neither a regular file nor a link to one", False)
+    return about
 
 
 def _as_text(path: str) -> str:
     """Write each byte that is not UTF-8 as in a URL, since no reply could hold it."""
-    text = os.fsencode(path).decode(errors="surrogateescape")  # whatever the shepherd's locale
-    return _NOT_UTF8.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", text)
+    return _NOT_UTF8.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", path)

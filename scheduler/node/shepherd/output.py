@@ -425,7 +425,7 @@ class OutputPump:
 
     def spooled(self) -> list[int]:
         """Return the sizes of the spooled streams, so that the daemon can tell when it has all."""
-        return [_size(f"{self.spool}.{name}") for name in SPOOLED] if self.spool else [0, 0, 0]
+        return [size_of(f"{self.spool}.{name}") for name in SPOOLED] if self.spool else [0, 0, 0]
 
     def _on_readable(self, pipe: int) -> None:
         if not self._copy(pipe):
@@ -466,7 +466,7 @@ class OutputPump:
             self._on_drop(*dropped)
 
 
-def _size(path: str) -> int:
+def size_of(path: str) -> int:
     try:
         return os.stat(path).st_size
     except OSError:

@@ -27,7 +27,7 @@ from .home import Home
 from .lease import PartLease, mind
 from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now, send
 from .mounts import Mounts
-from .output import FLUSH_SECONDS, WRAP_UP, Descriptors, Dropped, OutputPump, Streams
+from .output import FLUSH_SECONDS, WRAP_UP, Descriptors, Dropped, OutputPump, Streams, size_of
 from .ports import Ports
 from .protocol import NODE_UNFIT, Barrier, Failed, FailureType, Key, Plan, Report
 from .switchboard import PartConsoles, Switchboard, answer, refuse
@@ -841,11 +841,20 @@ class Part:
         try:
             mailbox = self._mailbox = self._mailbox or Mailbox(spawn.EVENTS)
             self._keeper = self._watch(archive.fork_keeper(self._plan, mailbox.fd, mailbox.post))
+            self._mind_keeper()
         except OSError as error:
             self._warn(f"{archive.LOST}: {error.strerror}", is_loss=True)
         if self._plan["keep"]["has_peers"]:  # Or it would pass for a task that outlasts theirs.
             self._node.report(self, protocol.Exited(self.key))
         return bool(self._keeper)
+
+    def _mind_keeper(self, size_before: int = -1) -> None:
+        """Kill it once its archive stands still. A file server may hang, or its user stop it."""
+        size = size_of(self._plan["keep"]["archive"])
+        if size != size_before:
+            self.alarms.set(partial(self._mind_keeper, size), FLUSH_SECONDS)
+        elif self._keeper:
+            os.kill(self._keeper, signal.SIGKILL)
 
     def _remove_tmpdir(self) -> bool:
         node, tmpdir = self._node, self.tree.tmpdir

@@ -51,9 +51,19 @@ def test_a_file_keeps_its_name_and_every_byte(jobspec):
     assert (file.path, file.data) == ("lr=0.1", b"\xef\xbb\xbfx\r\n")
 
 
+@pytest.mark.parametrize("letter", ["я", "\1", '"', "\0"])
+def test_no_contents_take_more_room_than_base64(jobspec, tmp_path, letter):
+    (tmp_path / "a").write_bytes(data := letter.encode() * 3000)
+
+    (file,) = (spec := jobspec("--scratch", "--add-file=a")).files
+
+    assert file.data == data and len(json.dumps(json.loads(spec.json))) < len(data) * 4 / 3 + 1000
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
+        (["--add-file="], "the path is empty"),
         (["--add-file=none"], "none: No such file"),
         (["--add-file=b=/dev/zero"], "larger than the limit of 11 MB"),
         (["--add-file=../b=d/e/a"], "expected a relative path"),

@@ -1,11 +1,15 @@
 """Shipping output, and its receipts across a crash at each step."""
 
 import asyncio
+import errno
+import os
 from pathlib import Path
 
-from skerry.scheduler.fleet.hub.output import Receipts
+import pytest
+
+from skerry.scheduler.fleet.hub.output import OutputCollector, Receipts
 from skerry.scheduler.fleet.spool import CHUNK, SpoolSender
-from skerry.scheduler.model.events import PartKey
+from skerry.scheduler.model.events import PartEnded, PartKey
 from skerry.scheduler.node.launch.output import ARCHIVE, archive_path, kept_path, spool_stem
 from skerry.scheduler.node.shepherd.output import Limit
 
@@ -49,6 +53,34 @@ def test_an_archive_takes_nothing_after_a_gap(tmp_path):
     assert receipts.append(ONE, ARCHIVE, b"second", LIMIT).is_loss
     assert archive.read_bytes() == b"fi"
     receipts.close()
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_an_archive_is_flushed_before_its_parts_end_is_passed_on(tmp_path, monkeypatch, is_faulty):
+    end, steps = PartEnded(ONE, 0, 0, spooled=(0, 0, 5)), []
+
+    def fsync(file):
+        steps.append(file.name)
+        if is_faulty:
+            raise OSError(errno.EIO, "it is broken")
+
+    async def collect():
+        collector = OutputCollector(tmp_path)
+        collector.report = steps.append
+        collector.expect(ONE, LIMIT, "node1", is_here=False)
+        collector.receive(ONE, ARCHIVE, 0, b"files")
+        collector.on_report(end)
+        while end not in steps:
+            await asyncio.sleep(0.001)
+        collector.close()
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    asyncio.run(collect())
+
+    flushed, *notes, last = steps
+    assert (flushed, last) == (str(archive_path(tmp_path, ONE)), end)
+    loss = "some files could not be written: it is broken", True
+    assert [(each.note, each.is_loss) for each in notes] == [loss] * is_faulty
 
 
 def test_an_unfinished_line_is_sent_apart_from_whole_ones_even_after_a_backlog(tmp_path):

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from skerry.scheduler.node import client
 from skerry.scheduler.node.launch import output
 from tests.disks import small_disk
-from tests.scheduler.node.rig import job, keys
+from tests.scheduler.node.rig import Rig, job, keys
 
 
 def keeping(line, *patterns):
@@ -40,17 +41,23 @@ def test_a_file_that_the_disk_cannot_hold_leaves_its_room_to_the_others(node):
         assert archive_of(node, launch).endswith(b"]\nlittle\n")
 
 
-@pytest.mark.parametrize("signum", [signal.SIGALRM, signal.SIGKILL], ids=["stalled", "killed"])
-def test_a_copy_that_is_cut_short_is_a_loss(node, signum):
-    launch = keeping("truncate -s 8G big", "big")
-    node.runner.launch(launch)
-    node.until(output.archive_path(node.state, keys(launch)[0]).exists)
-    children = Path(f"/proc/{node.shepherd}/task/{node.shepherd}/children").read_text()
-    (keeper,) = map(int, children.split())
-    os.kill(keeper, signum)
+@pytest.mark.parametrize("signum", [signal.SIGSTOP, signal.SIGKILL], ids=["stalled", "killed"])
+def test_a_copy_that_is_cut_short_is_a_loss(tmp_path, monkeypatch, signum):
+    hasty = "import shepherd.part; shepherd.part.FLUSH_SECONDS = 1; main()"
+    monkeypatch.setattr(client, "_BOOT", client._BOOT.replace("main()", hasty))
+    node, launch = Rig(tmp_path).open(), keeping("truncate -s 8G big", "big")
+    archive = output.archive_path(node.state, keys(launch)[0])
+    try:
+        node.runner.launch(launch)
+        node.until(archive.exists)
+        children = Path(f"/proc/{node.shepherd}/task/{node.shepherd}/children").read_text()
+        (keeper,) = map(int, children.split())
+        os.kill(keeper, signum)
 
-    assert "stalled, or was killed" in node.wait(launch).losses[0]
-    output.archive_path(node.state, keys(launch)[0]).unlink()
+        assert "stalled, or was killed" in node.wait(launch).losses[0]
+    finally:
+        node.dispose()
+        archive.unlink()
 
 
 def test_a_job_that_never_started_keeps_nothing(node, tmp_path):

@@ -48,6 +48,14 @@ def test_a_task_has_its_users_ids_and_login_and_no_privilege(node):
     assert node.run(theirs("id -u; id -G", uid=54321)).stdout.split() == ["54321", "65534"]
 
 
+def test_a_named_file_is_kept_from_a_directory_that_its_user_may_not_list(node):
+    launch = theirs("mkdir -m300 blind; echo mine > blind/own")
+    launch = replace(launch, jobspec=launch.jobspec._replace(scratch=True, keep=("blind/own",)))
+    node.run(launch)
+
+    assert archive_path(node.state, keys(launch)[0]).read_bytes().endswith(b"mine\n")
+
+
 def test_files_are_kept_with_the_users_rights(node, public):
     (secret := public / "secret").write_text("password\n")
     secret.chmod(0o600)
