@@ -21,6 +21,13 @@ def read(data: bytes | str, most_values: int = limits.DOCUMENT_VALUES) -> Any:
 
 def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     """Return the data, and its compact JSON, in which rare faults are quick to rule out."""
+    value, compact = read_unmeasured(data, most_values)
+    check_extent(value, compact, most_values)
+    return value, compact
+
+
+def read_unmeasured(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
+    """Return what `read_with_json` does, for a caller that sees to `check_extent`."""
     if len(data) > limits.DOCUMENT_BYTES:
         raise _too_large()
     if isinstance(data, str):
@@ -32,7 +39,7 @@ def read_with_json(data: bytes | str, most_values: int) -> tuple[Any, bytes]:
     except orjson.JSONDecodeError:
         value = _read_text(data, most_values)
         return value, to_json(value, most_values)
-    compact = to_json(value, most_values, data)
+    compact = _written(value, most_values, data)
     # orjson keeps the last of two equal keys. Dropping one drops a colon, which only an
     # escaped colon could make up for.
     is_suspect = compact != data and (compact.count(b":") != data.count(b":") or b"\\u003" in data)
@@ -85,7 +92,7 @@ def walk(value: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from walk(item, (*path, key))
 
 
-def _check_extent(value: Any, most_values: int) -> None:
+def _measure(value: Any, most_values: int) -> None:
     """Check size and depth level by level, which ends even on data that contains itself."""
     count = 1
     level = [value]
@@ -111,19 +118,28 @@ def _too_large() -> JobspecError:
     return JobspecError.at("", why)
 
 
-def to_json(value: Any, most_values: int, source: bytes = b"") -> bytes:
+def check_extent(value: Any, compact: bytes, most_values: int) -> None:
+    """Refuse data that is too large or too deep. Its JSON mostly rules that out."""
+    if len(compact) > most_values or compact.count(b"{") + compact.count(b"[") > limits.NESTING:
+        _measure(value, most_values)
+
+
+def to_json(value: Any, most_values: int) -> bytes:
+    check_extent(value, compact := _written(value, most_values), most_values)
+    return compact
+
+
+def _written(value: Any, most_values: int, source: bytes = b"") -> bytes:
     """Return JSON that is fit to be kept. That is `source` itself, if it is the same."""
     try:
         written = orjson.dumps(value)
     except orjson.JSONEncodeError as error:
-        _check_extent(value, most_values)
+        _measure(value, most_values)
         _refuse_what_json_lacks(value)
         raise JobspecError.at("", f"the document cannot be written as JSON: {error}") from None
     compact = source if written == source else bytes(memoryview(written))
     if len(compact) > limits.DOCUMENT_BYTES:
         raise _too_large()
-    if len(compact) > most_values or compact.count(b"{") + compact.count(b"[") > limits.NESTING:
-        _check_extent(value, most_values)
     return compact
 
 

@@ -15,7 +15,7 @@ import orjson
 
 from skerry.jobspec import builder, limits, parser, validator, workflow
 from skerry.jobspec.count import Count
-from skerry.jobspec.document import dumps, read_with_json
+from skerry.jobspec.document import check_extent, dumps, read_unmeasured, read_with_json
 from skerry.jobspec.errors import JobspecError
 from skerry.jobspec.model import Jobspec, Request, Resource, ShellOptions, Stream, Task
 from skerry.jobspec.notes import Notes
@@ -65,15 +65,17 @@ class _Stencil:
 
 def load(data: bytes) -> Jobspec:
     """Return what `parser.load` does."""
-    document, json = read_with_json(data, limits.VALUES)
+    if len(data) > _MOST_BYTES:
+        return parser.load(data)
+    document, json = read_unmeasured(data, limits.VALUES)
     if len(json) > _MOST_BYTES or (_BACKSLASH in json and b"\\u0000" in json):
-        return parser.validate(document, json)
+        return parser.load(json)
     try:
         return _read_full(document, json) if "resources" in document else _read_short(document)
     # The last three come of a document that has not even the outline of a jobspec.
     except (_UnusualError, JobspecError, TypeError, LookupError, AttributeError):
         pass
-    return parser.validate(orjson.loads(json), json)
+    return parser.load(json)
 
 
 def _read_full(document: _Mapping, json: bytes) -> Jobspec:
@@ -84,6 +86,7 @@ def _read_full(document: _Mapping, json: bytes) -> Jobspec:
         if key in system:
             own[key], system[key] = system[key], stand_in
     if type(attributes.get("user")) is dict:  # Nothing reads it.
+        check_extent(document, json, limits.VALUES)  # No other own value may be deep.
         attributes["user"] = None
     paths = _take_paths(system["shell"].get("options", {})) if "shell" in system else None
     memory = None
@@ -190,7 +193,8 @@ def _stencil_of(document: _Mapping) -> _Stencil:
 
 @lru_cache(maxsize=_STENCILS)
 def _parsed(json: bytes) -> _Stencil | None:
-    jobspec = parser.validate(document := orjson.loads(json), json)
+    document, _ = read_with_json(json, limits.VALUES)
+    jobspec = parser.validate(document, json)
     has_secret = "resources" in document and jobspec.json != json
     # Whether a warning signal comes in time depends on the duration.
     # What a scratch job keeps depends on the paths of its streams.

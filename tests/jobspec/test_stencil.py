@@ -3,7 +3,8 @@
 import copy
 import json
 import random
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 
 import pytest
 
@@ -109,6 +110,18 @@ def test_a_damaged_document_gets_the_parsers_answer(name, monkeypatch, rounds=40
 )
 def test_what_has_not_the_outline_of_a_jobspec_gets_the_parsers_answer(text):
     assert outcome(stencil.load, text.encode()) == outcome(parser.load, text.encode())
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_no_place_in_a_document_may_be_nested_too_deeply(name):
+    deep = json.loads("[" * 70 + "]" * 70)
+    for path, container in walk(ORIGINALS[name]):
+        keys = [*container, "more"] if isinstance(container, dict) else []
+        for key in range(len(container)) if isinstance(container, list) else keys:
+            document = copy.deepcopy(ORIGINALS[name])
+            reduce(getitem, path, document)[key] = deep
+            with pytest.raises(JobspecError, match="limit of 64"):
+                stencil.load(json.dumps(document).encode())
 
 
 def test_a_tasks_secret_is_not_stored():

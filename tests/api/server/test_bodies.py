@@ -91,6 +91,6 @@ def test_a_long_list_is_counted_before_it_is_split(listed, pointer, words, monke
     ],
 )
 def test_a_body_with_more_values_than_any_can_use_is_refused_unread(read, shape, monkeypatch):
-    monkeypatch.setattr(document, "to_json", None)
+    monkeypatch.setattr(document, "_written", None)
     with pytest.raises(JobspecError, match="limit of 250000 values"):
         read((shape % ([0] * service_limits.BODY_VALUES)).encode())
