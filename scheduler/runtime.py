@@ -57,6 +57,7 @@ from skerry.scheduler.service.selections import SelectionService
 from skerry.scheduler.service.signals import Signals
 from skerry.scheduler.service.submissions import SubmissionService
 from skerry.scheduler.service.subscriptions import Subscriptions
+from skerry.scheduler.service.time_limits import LimitLocks
 from skerry.scheduler.store.database import Database, open_database
 from skerry.scheduler.store.store import Mode, Store
 from skerry.scheduler.store.tokens import Tokens
@@ -118,9 +119,9 @@ class Runtime:
         access = AccessService(tokens, job_tokens, store.health)
         lookup = Lookup(reader, tokens, access.owner.user.name if options.is_private else None)
         viewer, lines = JobViewer(table, store, updater.strangers), launcher.reason_lines
-        signals, lock = Signals(daemon, table, router), asyncio.Lock()
+        signals, locks = Signals(daemon, table, router), LimitLocks()
         changes_by = partial(
-            Changes, daemon, table, store, lookup, updater.strangers, signals, lock
+            Changes, daemon, table, store, lookup, updater.strangers, signals, locks
         )
         subscriptions = Subscriptions(reader)
         daemon.on_commit.append(subscriptions.on_commit)

@@ -3,8 +3,8 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from math import inf
 from typing import NamedTuple
 
 from skerry.jobspec import jobid
@@ -24,7 +24,7 @@ from skerry.scheduler.model.job import DEFAULT_URGENCY, HOLD_URGENCY, Job, JobSt
 from skerry.scheduler.service.errors import ConflictError, ForbiddenError, NotApplicableError
 from skerry.scheduler.service.permissions import Caller, Lookup
 from skerry.scheduler.service.signals import Outcome, Signals
-from skerry.scheduler.service.time_limits import LimitRules, NewLimit
+from skerry.scheduler.service.time_limits import LimitLocks, LimitRules, NewLimit
 from skerry.scheduler.store.codec import JobRecord, JobStatus
 from skerry.scheduler.store.store import Store
 
@@ -48,7 +48,6 @@ class Changes:
     """One request's changes to jobs that are the caller's. Each is checked, and then all are made.
 
     `running_unrecorded` gives the node of each job that runs unknown to a restored store.
-    `limits_lock` lets one request at a time judge and change time limits, since it builds on them.
     """
 
     def __init__(
@@ -59,12 +58,12 @@ class Changes:
         lookup: Lookup,
         running_unrecorded: Mapping[int, str],
         signals: Signals,
-        limits_lock: asyncio.Lock,
+        locks: LimitLocks,
         caller: Caller,
     ) -> None:
         self._daemon, self._table, self._store, self._lookup = daemon, table, store, lookup
         self._running_unrecorded, self._caller = running_unrecorded, caller
-        self._signals, self._limits_lock = signals, limits_lock
+        self._signals, self._locks = signals, locks
         self.warnings: dict[int, list[str]] = defaultdict(list)  # by job, for the reply alone
         self._refusals: dict[int, SkerryError] = {}
         self._waiting: dict[int, int] = {}  # to be canceled, each with its `_standing`
@@ -129,42 +128,51 @@ class Changes:
         """Make the changes, and return why, for each job that is refused only now."""
         for number, jobs in self._signaled.items():
             self._refusals |= await self._signals.send(jobs, number, self._caller.user.uid)
-        if not self._limits:
-            await self._commit()
-            return self._refusals
-        running = (job for job, *_ in self._limits if job.state is JobState.RUN)
-        outcomes = await self._signals.probe(running)
-        async with self._limits_lock:
-            rules = LimitRules(self._table, self._store)
-            async for job, stored, urgency, limit in TimeSlice().paced(self._limits):
-                try:
-                    if job.state is JobState.RUN and urgency is None:
-                        await self._retime(job, limit, rules, outcomes.get(job))
-                    elif job.state in _WAITING:
-                        rules.check_queue(job, seconds := rules.total(job, limit))
-                        self._change(stored, urgency, seconds, limit.key)
-                    else:
-                        self._refusals[job.id] = self._no_longer_waits(job.id)
-                except SkerryError as error:
-                    self._refusals[job.id] = error.with_traceback(None)
+        if self._limits:
+            await self._change_limits()
+        else:
             await self._commit()
         return self._refusals
 
-    async def _retime(
-        self, job: Job, limit: NewLimit, rules: LimitRules, probed: Outcome | None
-    ) -> None:
-        if (seconds := rules.total(job, limit)) == job.duration:
+    async def _change_limits(self) -> None:
+        running = [(job, limit) for job, *_, limit in self._limits if job.state is JobState.RUN]
+        outcomes = await self._signals.probe(job for job, _ in running)
+        to_try = [] if self._caller.is_admin else [one for one in running if one[1].extends(one[0])]
+        async with self._locks.trying if to_try else nullcontext():
+            rules = LimitRules(self._table, self._store)
+            async for job, limit in rules.time_slice.paced(to_try):
+                with self._noting_refusal(job):
+                    await rules.try_extension(job, limit)
+            async with self._locks.changing:
+                async for job, stored, urgency, limit in TimeSlice().paced(self._limits):
+                    with self._noting_refusal(job):
+                        if job.state is JobState.RUN and urgency is None:
+                            self._retime(job, limit, rules, outcomes.get(job))
+                        elif job.state in _WAITING:
+                            rules.check_queue(job, seconds := rules.total(job, limit))
+                            self._change(stored, urgency, seconds, limit.key)
+                        else:
+                            raise self._no_longer_waits(job.id)
+                await self._commit()
+
+    @contextmanager
+    def _noting_refusal(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except SkerryError as error:
+            self._refusals[job.id] = error.with_traceback(None)
+
+    def _retime(self, job: Job, limit: NewLimit, rules: LimitRules, probed: Outcome | None) -> None:
+        if job.id in self._refusals or (seconds := rules.total(job, limit)) == job.duration:
             return
         missed = probed.missed if probed else {}
         if "outdated" in missed:
             why = self._signals.describe("outdated", missed["outdated"])
             raise ConflictError(f"job {jobid.encode(job.id)} cannot have another limit: {why}")
-        is_longer = (seconds or inf) > (job.duration or inf)
-        if not is_longer:
+        if not limit.extends(job):
             rules.check_is_ahead(job, seconds)
         elif not self._caller.is_admin:
-            rules.check_queue(job, seconds)
-            await rules.check_reservations(job, seconds)
+            rules.check_was_tried(job, seconds)
         if cut := rules.why_cut(job, seconds):
             self.warnings[job.id].append(cut)
         for miss in missed.keys() & {"down", "silent"}:

@@ -1,5 +1,6 @@
 """The rules for a job's new time limit, whether the job waits or runs."""
 
+import asyncio
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from skerry.jobspec.limits import DURATION
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.host.time_slice import TimeSlice
 from skerry.scheduler.model.errors import StoreError
-from skerry.scheduler.model.job import Job
+from skerry.scheduler.model.job import Job, JobState
 from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.queue.extensions import Delay, ExtensionTrial
 from skerry.scheduler.service import limits
@@ -25,6 +26,18 @@ class NewLimit(NamedTuple):
     is_added: bool = False
     key: str | None = None  # by which a repeat of an addition is known
 
+    def extends(self, job: Job) -> bool:
+        return self.is_added or (self.seconds or inf) > (job.duration or inf)
+
+
+class LimitLocks:
+    """What requests about time limits take turns at. One that needs both takes `trying` first."""
+
+    def __init__(self) -> None:
+        # Two owners' extensions may each delay nobody, and together somebody. It can take seconds.
+        self.trying = asyncio.Lock()
+        self.changing = asyncio.Lock()  # A new limit builds on the last.
+
 
 class LimitRules:
     """Judges the limits of one request. Each refusal is a SkerryError."""
@@ -32,7 +45,8 @@ class LimitRules:
     def __init__(self, table: JobTable, store: Store) -> None:
         self._table, self._store, self._now = table, store, store.timebase.now
         self._trials: dict[int, ExtensionTrial] = {}  # by instance
-        self._time_slice = TimeSlice(budget=limits.EXTENSION_SECONDS)
+        self._tried: dict[int, float] = {}  # the limits that have passed those, by job
+        self.time_slice = TimeSlice(budget=limits.EXTENSION_SECONDS)
 
     def total(self, job: Job, new: NewLimit) -> float:
         """Return the limit that the job is to have."""
@@ -62,10 +76,21 @@ class LimitRules:
                 "a longer limit, or add to its limit with a +, or cancel it"
             )
 
-    async def check_reservations(self, job: Job, seconds: float) -> None:
-        """Refuse to let a running job delay a reservation, counting those that have passed this."""
+    async def try_extension(self, job: Job, new: NewLimit) -> None:
+        """Refuse more time that only an admin may give, counting the extensions tried before."""
+        if job.state is JobState.RUN and (seconds := self.total(job, new)) != job.duration:
+            self.check_queue(job, seconds)
+            await self._check_reservations(job, seconds)
+            self._tried[job.id] = seconds or inf
+
+    def check_was_tried(self, job: Job, seconds: float) -> None:
+        if (seconds or inf) > self._tried.get(job.id, 0):
+            name = jobid.encode(job.id)
+            raise ConflictError(f"job {name} has started or been changed meanwhile; try again")
+
+    async def _check_reservations(self, job: Job, seconds: float) -> None:
         name, parent = jobid.encode(job.id), job.attributes.parent
-        if self._time_slice.is_exhausted:
+        if self.time_slice.is_exhausted:
             raise ConflictError(f"job {name} was not reached in time; extend fewer jobs at once")
         if parent not in self._trials:
             queue = self._table.instance_of(job).scheduler.view
@@ -76,8 +101,8 @@ class LimitRules:
         try:
             while True:
                 next(steps)
-                if self._time_slice.is_over:
-                    await self._time_slice.pause()
+                if self.time_slice.is_over:
+                    await self.time_slice.pause()
         except StopIteration as end:
             delay: Delay | None = end.value
         if delay:

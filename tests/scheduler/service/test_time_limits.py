@@ -13,7 +13,7 @@ from skerry.scheduler.model.submission import UnsatisfiableError
 from skerry.scheduler.queue.rules import read_rules
 from skerry.scheduler.service.errors import ConflictError, ForbiddenError
 from skerry.scheduler.service.selections import Selection
-from skerry.scheduler.service.time_limits import NewLimit
+from skerry.scheduler.service.time_limits import LimitRules, NewLimit
 from tests.scheduler.service.users import ADA, ADMIN, BOB, WHOLE_NODE, end, submit
 
 HOUR = 3600
@@ -112,6 +112,31 @@ def test_a_reservation_may_move_to_another_node_but_one_call_cannot_take_both(in
 
     assert count == 1 and "refusal" not in first and "would delay" in second["refusal"]
     assert [view(rig, id)["duration"] for id in ids] == [2 * HOUR, HOUR]
+
+
+def test_an_owners_long_trial_holds_up_no_other_kind_of_change(rig, monkeypatch):
+    tried, other = (start(rig, {"duration": HOUR}) for _ in range(2))
+    has_begun, may_end = asyncio.Event(), asyncio.Event()
+    jobs, try_extension = rig.runtime.services.jobs, LimitRules.try_extension
+
+    async def slowly(*arguments):
+        await try_extension(*arguments)
+        has_begun.set()
+        await may_end.wait()
+
+    async def change_meanwhile():
+        extending = asyncio.create_task(jobs.update(ADA, tried, limit=NewLimit(60, True)))
+        await has_begun.wait()
+        await jobs.update(ADMIN, tried, limit=NewLimit(HOUR, True))
+        await jobs.update(ADA, other, limit=NewLimit(600))
+        may_end.set()
+        await extending
+
+    monkeypatch.setattr(LimitRules, "try_extension", slowly)
+    with pytest.raises(ConflictError, match="changed meanwhile"):
+        rig.run(change_meanwhile())
+
+    assert [view(rig, id)["duration"] for id in (tried, other)] == [2 * HOUR, 600]
 
 
 def test_a_claim_is_in_the_way_only_of_removing_a_limit(rig):
