@@ -65,7 +65,8 @@ def plan_for(launch: NodeLaunch, settings: PlanSettings) -> Plan:
     if output.has_other_writers(launch) and has_pipes_for_all(launch):
         plan["by_line"] = True
     _add_tasks(plan, launch, settings)
-    if launch.variables:
+    if launch.variables:  # It is an on-end job, and a missing directory may be its very news.
+        plan["may_lack_cwd"] = True
         set_regardless(plan, launch.variables)
     if launch.jobspec.ports:
         _add_ports(plan, launch)

@@ -144,6 +144,7 @@ class Plan(TypedDict):
     tasks: list[TaskPlan]
     environments: list[dict[str, str]]
     cwd: str
+    may_lack_cwd: NotRequired[bool]  # It then starts in its temporary directory.
     tmpdir: str
     grace: float  # seconds from a request to stop until SIGKILL
     kept_limit: tuple[int, bool]  # bytes a stream, and whether the job has asked for that

@@ -136,7 +136,7 @@ class Spawner:
         if self._oom_score is not None:
             self._oom_guard.set_score(self._oom_score)
         try:
-            descriptors = self._prepare()
+            descriptors = self._prepare(post)
             try:
                 if cgroup:
                     cgroup.enter(but=self._birthplace)
@@ -221,29 +221,35 @@ class Spawner:
             if lack := said.decode(errors="replace").strip():
                 post(Lacking(lack))
                 return
-        descriptors = self._prepare()
+        descriptors = self._prepare(post)
         if channels := streams.take_channels():
             post(HelperForked(OutputHelper(channels, post).fork(mailbox.fd)))
         self._start_each(descriptors, post)
 
-    def _prepare(self) -> list[Descriptors]:
-        """Take on the directory and umask, and return the descriptors that each task inherits."""
+    def _prepare(self, post: Post) -> list[Descriptors]:
+        """Make and enter the tasks' surroundings, and return the descriptors that each inherits."""
         if "files" in self._plan:
             _unpack(self._plan["tmpdir"], self._plan["files"])
-        self._enter_directory()
+        if note := self._enter_directory():
+            post(Note(note))
         return self._streams.open()
 
-    def _enter_directory(self) -> None:
-        plan = self._plan
+    def _enter_directory(self) -> str | None:
+        """Take on the directory and umask, and return a warning if it is another directory."""
+        plan, note = self._plan, None
         try:
             os.chdir(plan["cwd"])
         except OSError as error:
             note = f"cannot enter the working directory {plan['cwd']!r}: {error.strerror}"
-            raise LaunchError(note) from error
+            if "may_lack_cwd" not in plan:
+                raise LaunchError(note) from error
+            os.chdir(plan["tmpdir"])  # Not its home, where a command that tidies up would do harm.
+            note += "; it ran in an empty one"
         for environment in plan["environments"]:
             _mend_directories(environment, plan["tmpdir"])
         if "umask" in plan:
             os.umask(plan["umask"])
+        return note
 
     def _start_each(self, descriptors: list[Descriptors], post: Post) -> None:
         plan, tasks = self._plan, self._plan["tasks"]

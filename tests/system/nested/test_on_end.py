@@ -28,6 +28,16 @@ def test_it_is_told_what_has_ended_and_is_awaited_but_not_printed(daemon, tmp_pa
     assert file.read_text() == f"{ids[0]} FAILED kept\nnone\n"
 
 
+def test_without_its_directory_it_runs_in_an_empty_one(daemon, tmp_path):
+    options = "--cwd", tmp_path / "gone", "--on-end", 'echo $SKERRY_ENDED_RESULT "[$(ls -A)]"'
+    daemon.cli("submit", *options, "true")
+
+    told = daemon.wait(daemon.jobs(name="on-end")[0]["id"])
+
+    assert (told["result"], daemon.stdout(told)) == ("COMPLETED", "FAILED []\n")
+    assert "it ran in an empty one" in told["warnings"][0]
+
+
 def test_canceling_all_spares_it_and_canceling_it_by_name_does_not(daemon, tmp_path):
     file = tmp_path / "told"
     submit = "submit", "--urgency", 0, "--on-end", noting(file), "true"
