@@ -10,6 +10,8 @@ It imports the standard library and this package only, so its imports are relati
       output      to copy their output to files
       archive     to keep the files that they leave
       proctrack   to find and signal their processes
+      alarms      to keep its deadlines and its time limit
+      meter       to add up what it has used
       lease       to freeze them while the daemon is out of touch
       cleanup     to remove their containers and their temporary directory
       switchboard to fork each `console`, which serves a client's `channel`, with `screen`

@@ -9,7 +9,6 @@ import ctypes
 import math
 import mmap
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from functools import partial
 from typing import assert_never
 
 from . import archive, channel, errands, limits, mps, pmi, proctrack, protocol, spawn
+from .alarms import Alarms, TimeLimit
 from .cgroups import Cgroups, PartCgroup
 from .cleanup import COMMAND_SECONDS, Cleanup, Command, TempDirectories
 from .failure import LaunchError, SpawnFailed, spawn_failure
@@ -25,7 +25,8 @@ from .forking import Forks, Mailbox, become, fork
 from .health import TRIAL_FORKS, NodeHealth
 from .home import Home
 from .lease import PartLease, mind
-from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now, send
+from .linux import Exit, Poller, Process, cpus_of, describe, kill_and_reap, now
+from .meter import UsageMeter
 from .mounts import Mounts
 from .output import FLUSH_SECONDS, WRAP_UP, Descriptors, Dropped, OutputPump, Streams, size_of
 from .ports import Ports
@@ -36,10 +37,8 @@ _POLL = 0.1  # seconds between looks at a draining part
 _LINGER = 0.1  # lets a background filter such as tee finish before it is told to stop
 # Killed before the daemon knows why, MPI tasks would break their peers, which might be heard first.
 _DAEMON_FIRST = 1.0
-_START_SECONDS = 300.0  # the least that a job with a time limit may take to start
 _LAST_CHANCE = 5  # the attempt from which a job that exhausts its node is to blame
 _NAMED_LEFTOVERS = 5
-_RSS_SLACK = 1.1  # the kernel's counts of resident pages are not exact
 
 
 class State(IntEnum):
@@ -110,59 +109,6 @@ class Node:
         self.forks[fork(work)] = lambda: None
 
 
-class Alarms(dict[Callable[[], None], float]):
-    """One part's deadlines, by what is to be done then."""
-
-    __slots__ = ("_wake_by",)
-
-    def __init__(self, wake_by: Callable[[float], None]) -> None:
-        self._wake_by = wake_by
-
-    def set(self, action: Callable[[], None], delay: float) -> None:
-        self[action] = now() + delay
-        self._wake_by(self[action])
-
-    def set_once(self, action: Callable[[], None], delay: float) -> None:
-        if action not in self:
-            self.set(action, delay)
-
-    def postpone(self, delay: float) -> None:
-        for action in self:
-            self[action] += delay
-            self._wake_by(self[action])
-
-    def ring(self, moment: float) -> None:
-        for action, deadline in sorted(self.items(), key=lambda alarm: alarm[1]):
-            if deadline > moment:
-                self._wake_by(deadline)
-            elif self.pop(action, None):
-                action()
-
-
-class UsageMeter:
-    """A part's CPU time and peak memory."""
-
-    def __init__(self) -> None:
-        self.cpu_seconds = 0.0  # of the processes that have exited
-        self._largest = 0  # the most that any one of them held
-        self._together = 0  # the most that all were seen to hold at once
-
-    def add(self, end: Exit) -> None:
-        self.cpu_seconds += end.cpu_seconds
-        self._largest = max(self._largest, end.peak_memory)
-
-    def sample(self, resident: int) -> None:
-        self._together = max(self._together, resident)
-
-    @property
-    def peak_memory(self) -> int:
-        if not self._together:
-            return self._largest
-        # A task's own peak includes the shepherd's memory, which it had until it called exec.
-        inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        return max(self._together, self._largest if self._largest > _RSS_SLACK * inherited else 0)
-
-
 class Part:
     """A job's attempt on this node.
 
@@ -180,6 +126,7 @@ class Part:
         self.lease: PartLease | None = None
         self.meter = UsageMeter()
         self.alarms = Alarms(node.wake_by)
+        self.limit = TimeLimit(self.alarms, self._on_time_limit, self._on_warning_due)
         self._node = node
         self._plan: Plan  # unless it never starts
         self._cgroup: PartCgroup | None = None
@@ -197,10 +144,6 @@ class Part:
         self._stopped_at = 0.0
         self._is_signal_due = False
         self._has_leftovers = False  # Its tasks ended by themselves, and others ran on.
-        self._is_paused = False  # by a user's SIGSTOP
-        self._limit: tuple[float, Sequence[tuple[int, float, bool]]] | None = None  # as in `Limit`
-        self._clock = 0.0  # from which those count: its start, plus the time that it was frozen
-        self._warnings: list[tuple[int, Callable[[], None]]] = []  # each signal with its alarm
         self._warnings_due: list[int] = []
         self._status: int | None = None  # the greatest wait status so far, or a culprit's
         self._has_culprit = False
@@ -260,7 +203,8 @@ class Part:
 
     def start(self, plan: Plan, cleanup: Command | None) -> None:
         self._plan, self.tree.began = plan, now()
-        self._limit = self._limit or (plan.get("duration", 0), plan.get("warnings", ()))
+        if not self.limit.is_set:  # A new one may have come while it waited.
+            self.limit.set(plan.get("duration", 0), plan.get("warnings", ()))
         self._output.spool = plan.get("spool")
         self._cleanup.command = cleanup
         if "lease" in plan:
@@ -286,7 +230,7 @@ class Part:
                 self._cleanup.command = None
                 self.inspect_soon()
         else:
-            self._arm_limit()
+            self.limit.count_from(self.tree.began, is_starting=True)
 
     def inherit(self, tmpdir: str, command: Command | None, why: str) -> None:
         """Kill whatever is left of a part whose fate is unknown, and then report it lost."""
@@ -379,40 +323,7 @@ class Part:
         self._keeps_files = "keep" in self._plan
         ports = self._ports.picked if self._ports else None
         self._node.report(self, protocol.Started(self.key, at, ports))
-        self._clock = clock
-        self._arm_limit(is_first=True)
-
-    def set_limit(self, seconds: float, warnings: Sequence[tuple[int, float, bool]]) -> None:
-        self._limit = seconds, warnings
-        if self.state in _WORKING:
-            self._arm_limit()
-
-    def _arm_limit(self, *, is_first: bool = False) -> None:
-        """Set the alarms of the time limit and its warnings, in place of any earlier ones.
-
-        A warning that a new limit makes overdue is sent at once, unless it has had its turn.
-        """
-        seconds, warnings = self._limit or (0, ())
-        if self.state is State.STARTING:
-            action, due = self._on_start_timeout, self.tree.began + max(seconds, _START_SECONDS)
-            warnings = ()
-        else:
-            action, due = self._on_time_limit, self._clock + seconds
-        self.alarms.pop(action, None)
-        if seconds:
-            self.alarms.set(action, due - now())
-        past = [signum for signum, alarm in self._warnings if not self.alarms.pop(alarm, None)]
-        self._warnings.clear()
-        for signum, after, is_own in sorted(warnings, key=lambda warning: warning[1]):
-            # A script that died of a warning would have its instance's jobs canceled.
-            is_for_all = is_own and "has_instance" not in self._plan
-            alarm = partial(self._warn_tasks if is_for_all else self.warn_listeners, signum)
-            self._warnings.append((signum, alarm))
-            left = self._clock + after - now()
-            if signum in past and left <= 0:
-                past.remove(signum)
-            elif after > 0 or not is_first:  # It would kill a task that has yet to set its handler.
-                self.alarms.set(alarm, left)
+        self.limit.count_from(clock)
 
     def _on_spawn_failure(self, failure: SpawnFailed, by_starter: bool) -> None:
         """Fail the job, or if the fault is the node's, mark the node unfit."""
@@ -434,10 +345,6 @@ class Part:
         else:
             self._status = failure.status
             self.fail("exec", failure.note)
-
-    def _on_start_timeout(self) -> None:
-        if self.state is State.STARTING and not self.stop_signal:
-            self.fail("timeout", "its time ran out while it waited to open its files")
 
     # RUNNING and AWAITING_JOBS
 
@@ -508,14 +415,21 @@ class Part:
             self.fail("exit-timeout", f"other tasks still ran {when} (see exit-timeout)")
 
     def _on_time_limit(self) -> None:
-        if self.state is State.RUNNING and self._limit and not self.stop_signal:
-            note = f"reached its time limit of {self._limit[0]:g} s"
+        if self.stop_signal:
+            return
+        if self.state is State.STARTING:
+            self.fail("timeout", "its time ran out while it waited to open its files")
+        elif self.state is State.RUNNING:
+            note = f"reached its time limit of {self.limit.seconds:g} s"
             self.fail("timeout", note, signal.SIGALRM)
         elif self.state is State.AWAITING_JOBS:
             self.fail(protocol.WAIT_TIMEOUT, "", signal.SIGALRM)
 
-    def _warn_tasks(self, signum: int) -> None:
-        if not self.stop_signal:  # The warning might kill a task that is saving.
+    def _on_warning_due(self, signum: int, is_own: bool) -> None:
+        # A script that died of a warning would have its instance's jobs canceled.
+        if not is_own or "has_instance" in self._plan:
+            self.warn_listeners(signum)
+        elif not self.stop_signal:  # The warning might kill a task that is saving.
             self.tree.signal_tasks(signum)
 
     def warn_listeners(self, signum: int) -> None:
@@ -538,22 +452,10 @@ class Part:
             self._warnings_due.append(signum)
             self.inspect_soon()
         elif signum in (signal.SIGSTOP, signal.SIGCONT):
-            self._pause_or_continue(signum, table)
+            self.tree.pause_or_continue(self._processes(table), signum)
         else:
             self.tree.signal_tasks(signum)
         return None
-
-    def _pause_or_continue(self, signum: int, table: proctrack.ProcessTable) -> None:
-        """Signal all its processes, since no launcher or container's client can pass SIGSTOP on."""
-        others = [one for one in self._processes(table) if one.group not in self.tree.tasks]
-        self._is_paused = signum == signal.SIGSTOP
-        # Parents stop first and go on last, so that no shell sees its child stop.
-        if self._is_paused:
-            self.tree.signal_tasks(signum)
-        for process in others if self._is_paused else reversed(others):
-            send(process, signum)
-        if not self._is_paused:
-            self.tree.signal_tasks(signum)
 
     def _processes(self, table: proctrack.ProcessTable) -> list[Process]:
         """Return its members, and the processes that a container engine runs for it."""
@@ -737,7 +639,7 @@ class Part:
     def thaw(self) -> None:
         if self.lease and self.is_frozen:
             self.alarms.postpone(seconds := self.lease.thaw())
-            self._clock += seconds
+            self.limit.postpone(seconds)
 
     def _dismiss_minder(self, lease: PartLease) -> None:
         if lease.minder:
@@ -768,8 +670,9 @@ class Part:
             self._signal(members)
         # Else its grace would be of no use. Sent first, this would make Podman's client fork a
         # helper to pass it on, and miss the other signal when that kills the helper.
-        if self._is_paused and members and table and self.stop_signal not in (0, signal.SIGKILL):
-            self._pause_or_continue(signal.SIGCONT, table)
+        is_in_grace = self.stop_signal not in (0, signal.SIGKILL)
+        if self.tree.is_paused and is_in_grace and members and table:
+            self.tree.pause_or_continue(self._processes(table), signal.SIGCONT)
 
     def _wind_up(self, members: list[Process]) -> None:
         if self.state is State.CLEANING and self._clean(members):
@@ -888,5 +791,4 @@ class Part:
         ended = protocol.Ended(self.key, time.time(), self._status, notes, usage, spooled)
         self._node.report(self, ended)
         self.alarms.clear()  # These refer back to the part, which would wait for a collection.
-        self._warnings.clear()
-        del self._output
+        del self._output, self.limit

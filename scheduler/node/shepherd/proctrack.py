@@ -111,6 +111,7 @@ class ProcessTree:
         self.guests: Collection[int] = ()  # the commands that clients run
         self.cgroup_pids: Callable[[], set[int]] = set
         self.is_working = False  # whether its part is in a state that may make more processes
+        self.is_paused = False  # by a user's SIGSTOP
         self.why_lost = ""  # if it is inherited from a shepherd that died
         self.signalled: set[Identity] = set()
 
@@ -118,6 +119,18 @@ class ProcessTree:
         for pid in self.tasks:  # not yet reaped, so each still names its own group
             with contextlib.suppress(OSError):
                 os.killpg(pid, signum)
+
+    def pause_or_continue(self, processes: list[Process], signum: int) -> None:
+        """Signal them all, since no launcher or container's client can pass SIGSTOP on."""
+        others = [one for one in processes if one.group not in self.tasks]
+        self.is_paused = signum == signal.SIGSTOP
+        # Parents stop first and go on last, so that no shell sees its child stop.
+        if self.is_paused:
+            self.signal_tasks(signum)
+        for process in others if self.is_paused else reversed(others):
+            linux.send(process, signum)
+        if not self.is_paused:
+            self.signal_tasks(signum)
 
     def signal_strays(self, members: list[Process], signum: int) -> None:
         """Signal the members outside the tasks' groups: each only once, unless with SIGKILL."""

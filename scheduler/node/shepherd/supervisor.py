@@ -104,7 +104,7 @@ class Supervisor:
             case protocol.Warn(_, signum):
                 part.warn_listeners(signum)
             case protocol.Limit(_, seconds, warnings):
-                part.set_limit(seconds, warnings)
+                part.limit.set(seconds, warnings)
             case protocol.Kill(_, kind, note):
                 part.fail(kind, note)
                 part.kill()
