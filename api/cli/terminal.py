@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+from skerry.api.cli import stdin
 from skerry.api.cli.attach import STDERR, STDOUT, attach, write_all
 from skerry.api.client.channel import Channel, attempts
 from skerry.api.client.input import Input
@@ -33,11 +34,16 @@ class DetachedError(SkerryError):
 
 
 class _Keyboard(Input):
-    def _take(self) -> bytes:
-        with suppress(OSError):
-            if (keys := super()._take()) and _DETACH_KEY not in keys:
-                return keys
-        raise DetachedError
+    def _take(self, most: int) -> bytes:
+        try:
+            keys = super()._take(most)
+        except BlockingIOError:
+            raise
+        except OSError:  # It has hung up.
+            keys = b""
+        if not keys or _DETACH_KEY in keys:
+            raise DetachedError
+        return keys
 
 
 def size() -> tuple[int, int]:
@@ -56,8 +62,8 @@ class Terminal:
     """
 
     def __init__(self, *, can_end: bool) -> None:
-        self._can_end = can_end
         self._saved = termios.tcgetattr(0) if os.isatty(0) else None
+        self._keys = _Keyboard(0) if self._saved else stdin.source_or_empty(can_end=can_end)
         self._channel: Channel | None = None
         self._modes, self._leaving = Modes(), b""
         self._lock, self._is_raw, self._is_closed = threading.RLock(), False, False
@@ -94,13 +100,16 @@ class Terminal:
 
     def join(self, client: RestClient, job: str, attempt: int, **opening: Any) -> End:
         """Be the terminal of one channel. `opening` is as for `Channel`."""
-        keys = _Keyboard(0) if self._saved else Input(0, can_end=self._can_end)
-        make = partial(Channel, client, job, attempt, on_note=say, on_open=self._make_raw)
+        make = partial(Channel, client, job, attempt, on_note=say, on_open=self._on_open)
         self._channel = make(size=size(), **opening)
         try:
-            return self._channel.carry(keys, self._show)
+            return self._channel.carry(self._keys, self._show)
         finally:
             self._restore()
+
+    def _on_open(self) -> None:
+        self._keys.rewind()
+        self._make_raw()
 
     def _resize(self) -> None:
         if self._channel:

@@ -116,7 +116,7 @@ class Channel:
             if self._bell:
                 self._bell.send(b"!")
 
-    def carry(self, source: Input | None, write: Write) -> End:
+    def carry(self, source: Input | None = None, write: Write = lambda *_: None) -> End:
         """Send the input and write the output, until the far end has ended.
 
         Raises SkerryError if it is refused, or the daemon stays away.
@@ -173,8 +173,7 @@ class Channel:
     def _wait(self, connections: list[socket.socket], seconds: float) -> bool:
         """Read the input if any comes, and return whether the connection has something."""
         source, poller = self._source, select.poll()
-        is_ready = self._has_opened and source and len(source.kept) < channel.WINDOW
-        inputs = [source.fd] if source and is_ready and source.is_ours else []
+        inputs = [source.fd] if source and self._has_opened and source.is_ours else []
         for fd in (*(each.fileno() for each in (*connections, self._rung)), *inputs):
             poller.register(fd, select.POLLIN)
         ready = dict(poller.poll(seconds * 1000))
@@ -212,6 +211,7 @@ class Channel:
         while self._posted:
             self._send(self._posted.popleft())
         if source := self._source:
+            self._sent = max(self._sent, source.start)  # A node that has ended may have less.
             while self._sent < (end := min(source.end, self._window.allowed, self._sent + CHUNK)):
                 data = bytes(source.kept[self._sent - source.start : end - source.start])
                 self._send(Data(STDIN, self._sent, data))

@@ -3,8 +3,10 @@
 import os
 import socket
 import socketserver
+import struct
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -16,6 +18,7 @@ from skerry.jobspec.errors import SkerryError, quote, suggestion
 from skerry.scheduler.node.shepherd import tcp
 
 _LOOPBACK = "127.0.0.1"
+_PARTING_SECONDS = 1.0
 
 
 class Forwarding:
@@ -58,6 +61,9 @@ class Forwarding:
         for channel in list(self._channels):
             channel.close()
         self._server.server_close()
+        deadline = time.monotonic() + _PARTING_SECONDS
+        while self._channels and time.monotonic() < deadline:  # or the node would await each
+            time.sleep(0.01)
 
     def _carry(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -72,6 +78,9 @@ class Forwarding:
                 self._channels.remove(channel)
         except SkerryError as error:
             self._on_error(str(error))
+            # It is reset, since a tidy end would pass a part of a reply off as the whole.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.close()
 
 
 class _Server(socketserver.ThreadingTCPServer):

@@ -74,9 +74,12 @@ def job_info(args: argparse.Namespace) -> None:
     sys.stdout.buffer.write(RestClient().read(args.id, args.key).rstrip(b"\n") + b"\n")
 
 
-@command(JOB, Option("-q --quiet --read-only", "no effect"))
+@command(JOB, Option("-q --quiet", "no effect"), Option("--read-only", "leave its terminal alone"))
 def job_attach(args: argparse.Namespace) -> int:
-    return attach(RestClient(on_outage=say), args.id, sys.stderr.isatty())
+    from skerry.api.cli.commands.interactive import join  # slow to load
+
+    follow = attach if args.read_only else join
+    return follow(RestClient(on_outage=say), args.id, sys.stderr.isatty())
 
 
 @command(Option("ids ID", parse=job_id, nargs="+"), Option("-v --verbose", "say how each ended"))

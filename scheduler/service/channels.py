@@ -15,6 +15,7 @@ from typing import Protocol
 
 import msgspec
 
+from skerry.jobspec.environment import is_utf8
 from skerry.jobspec.errors import SkerryError, quote, suggestion
 from skerry.scheduler.core.job_table import JobTable
 from skerry.scheduler.daemon.daemon import Daemon
@@ -93,11 +94,11 @@ class ChannelService:
         if opening.command:
             fields = {"event": "exec", "job": job.public["id"], "user": caller.user.name}
             log.info("%s has a command in %s", fields["user"], fields["job"], extra=fields)
-        lines.expect(calls)
-        with self._holding(caller, max(len(calls) - 1, 0)):
-            async with asyncio.TaskGroup() as tasks:
-                ends = [tasks.create_task(self._follow(*each, lines)) for each in calls.items()]
-        end = next(filter(None, (task.result() for task in ends)), None)
+        end = None
+        # A terminal is on one node, nearly always the first. Stdin goes to all at once.
+        for group in [dict([each]) for each in calls.items()] if opening.size else [calls]:
+            if group and not lines.has_opened:
+                end = await self._follow_all(caller, group, lines)
         if not end and (opening.command or opening.port):
             raise errors.ConflictError(f"job {job.public['id']} is no longer running there")
         return end or End()
@@ -121,12 +122,23 @@ class ChannelService:
             nodes = [opening.node]
         elif opening.command:
             del nodes[1:]
-        if len(nodes) > limits.USERS_CHANNELS:
-            why = f"stdin goes to at most {limits.USERS_CHANNELS} nodes; give a file with --input"
-            raise errors.TooManyError(why)
         ranks = {node: self._table.cluster.rank_of(node) for node in nodes}
         keys = {node: (job.id, opening.attempt, r) for node, r in ranks.items() if r is not None}
         return {node: Call(key, opening, port) for node, key in keys.items()}
+
+    async def _follow_all(
+        self, caller: Caller, calls: dict[str, Call], lines: "_Lines"
+    ) -> End | None:
+        try:
+            self._check_room(caller, len(calls) - 1)
+        except errors.BusyError as error:
+            why = f"it needs a channel for each of {len(calls)} nodes, and {error}"
+            raise errors.TooManyError(f"{why}; give a file with --input") from None
+        lines.expect(calls)
+        with self._holding(caller, len(calls) - 1):
+            async with asyncio.TaskGroup() as tasks:
+                ends = [tasks.create_task(self._follow(*each, lines)) for each in calls.items()]
+        return next(filter(None, (task.result() for task in ends)), None)
 
     async def _follow(self, node: str, call: Call, lines: "_Lines") -> End | None:
         """Pass on what a node's console says, and return its end; or None if the part is gone."""
@@ -171,7 +183,7 @@ class _Lines:
     """A client's connections with consoles. Each gets all that it says."""
 
     def __init__(self, peer: Peer) -> None:
-        self.peer = peer
+        self.peer, self.has_opened = peer, False
         self._writers: dict[str, asyncio.StreamWriter] = {}
         self._windows: dict[str, Window | None] = {}  # of the nodes that have not ended
         self._read = 0  # by the fastest, which may be on one that has
@@ -190,13 +202,13 @@ class _Lines:
     async def pass_on_input(self) -> None:
         while True:
             message = await self.peer.receive()
-            if not channel.is_data(message):
+            if not (is_data := channel.is_data(message)):
                 if isinstance(control := _checked(message), Open):
                     raise errors.InvalidError("a channel is opened only once")
                 message = pack(control)
-            async for writer in TimeSlice().paced(list(self._writers.values())):
+            async for node, writer in TimeSlice().paced(list(self._writers.items())):
                 with suppress(OSError):  # Its reader will tell.
-                    if not writer.is_closing():
+                    if not writer.is_closing() and (node in self._windows or not is_data):
                         writer.writelines((LENGTH.pack(len(message)), message))
                         await writer.drain()
 
@@ -223,6 +235,7 @@ class _Lines:
     async def _send_window(self) -> None:
         if (windows := list(filter(None, self._windows.values()))) and all(self._windows.values()):
             received, _, room = map(min, zip(*windows, strict=True))
+            self.has_opened = True
             await self.peer.send(pack(Window(received, self._read, room)))
 
 
@@ -256,9 +269,11 @@ def _typed(packed: bytes) -> channel.Message:
 def _checked(packed: bytes) -> channel.Message:
     """Return a client's message, which a console can take on trust."""
     match message := _typed(packed):
-        case Open(client, attempt, offset, _, _, size, term):
-            is_valid = bool(client) and len(client + term) <= _LONGEST_NAME
-            is_valid &= attempt > 0 and (offset or 0) >= 0 and _is_size(*size or ())
+        case Open(client, attempt, offset, command, node, size, term, port):
+            if not is_utf8(text := "".join((client, *command, node or "", term, port or ""))):
+                raise errors.InvalidError("a command must be UTF-8")
+            is_valid = bool(client) and len(client + term) <= _LONGEST_NAME and "\0" not in text
+            is_valid &= attempt > 0 and 0 <= (offset or 0) < 1 << 63 and _is_size(*size or ())
         case channel.Resize():
             is_valid = _is_size(*message)
         case channel.Signal(number):

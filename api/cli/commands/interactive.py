@@ -11,7 +11,6 @@ from skerry.api.cli.attach import attach as attach_to_output
 from skerry.api.cli.terminal import DetachedError, Terminal
 from skerry.api.client.channel import Channel, exit_code, running_attempt
 from skerry.api.client.forwarding import Forwarding
-from skerry.api.client.input import Input
 from skerry.api.client.rest import RestClient
 from skerry.api.submit.submitter import options_of, system_of
 from skerry.api.text import job_text, say
@@ -23,14 +22,18 @@ _PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP
 
 @command(JOB)
 def attach(args: argparse.Namespace) -> int:
-    client = RestClient(args.url, on_outage=say)
     survive_warning_signals()
-    if not options_of(json.loads(client.read(args.id, "jobspec"))).get("pty"):
-        return attach_to_output(client, args.id)
-    job = client.job(args.id)
+    return join(RestClient(args.url, on_outage=say), args.id)
+
+
+def join(client: RestClient, job_id: str, explain: bool = True) -> int:
+    """Attach to the job's terminal, or else to its output, and return its exit code."""
+    if not options_of(json.loads(client.read(job_id, "jobspec"))).get("pty"):
+        return attach_to_output(client, job_id, explain)
+    job = client.job(job_id)
     with Terminal(can_end=False) as terminal:
         first = max(job["attempt"] + job_text.is_pending(job), 1)
-        return terminal.attach(client, args.id, first, offset=None)
+        return terminal.attach(client, job_id, first, offset=None)
 
 
 @command(
@@ -64,7 +67,7 @@ def exec(args: argparse.Namespace) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, pass_on)
     writers = {fd: writer_to(fd) for fd in (STDOUT, STDERR)}
-    source = stdin.source() or Input(os.open(os.devnull, os.O_RDONLY))
+    source = stdin.source_or_empty()
     return exit_code(channel.carry(source, lambda stream, data: writers[stream](data)))
 
 

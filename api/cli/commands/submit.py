@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from skerry.api.cli import stdin, survive_warning_signals
 from skerry.api.cli.attach import attach
-from skerry.api.client.input import Input
+from skerry.api.client.input import Input, UsedUpError
 from skerry.api.client.rest import RestClient
 from skerry.api.client.transport import RefusedError
 from skerry.api.submit import Document, batch_script, submission, submitter
@@ -65,21 +65,18 @@ def run_jobs(args: argparse.Namespace, jobspecs: list[Document], explain: bool =
     survive_warning_signals()
     options, source = submitter.options_of(jobspecs[0]), None
     is_single = len(args.cc or jobspecs) == 1
-    if options.get("pty") and is_single:
+    if options.get("pty"):
+        if not is_single:
+            args.usage_error("one terminal cannot serve several jobs; use submit, and then attach")
         return _run_in_terminal(client, args, jobspecs[0], interrupted)
     if options.get("input", {}).get("stdin", {}).get("type") == "service":
-        source = stdin.source() or Input(os.open(os.devnull, os.O_RDONLY))
+        source = stdin.source_or_empty()
     elif "input" not in options and args.input is None and (source := stdin.source()) and is_single:
         jobspecs = [_with_stdin(jobspecs[0], source)]
     ids = _send(client, args, jobspecs)
-
-    def give_up(why: str) -> None:
-        say(why)
-        interrupted.set()
-
     with _canceling(client, ids, interrupted), ExitStack() as stack:
         if source and is_single:
-            stack.enter_context(stdin.forwarding(client, ids[0], source, give_up))
+            stack.enter_context(stdin.forwarding(client, ids[0], source, interrupted.set))
         elif source and not os.isatty(0) and select.select([0], [], [], 0)[0]:
             say("warning: several jobs do not get this command's stdin; give a file with --input")
         return max(attach(client, job_id, explain) for job_id in ids)
@@ -97,7 +94,7 @@ def _run_in_terminal(
         with _canceling(client, ids, interrupted):
             try:
                 return ours.attach(client, job_id, first=1, offset=0)
-            except RefusedError:  # Nobody could reach it.
+            except (RefusedError, UsedUpError):  # It would wait for input in vain.
                 interrupted.set()
                 raise
 

@@ -1,5 +1,7 @@
 """The route that leads into a running job, over a WebSocket."""
 
+from contextlib import suppress
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,6 +14,7 @@ from skerry.scheduler.service.permissions import Caller
 
 route = Router(None)  # OpenAPI cannot describe a WebSocket.
 
+_GONE = OSError, RuntimeError  # Uvicorn raises the second once a ping has gone unanswered.
 _NO_UPGRADE = (
     "this route needs a WebSocket; a proxy on the way must pass on the headers Upgrade and "
     "Connection"
@@ -30,7 +33,8 @@ class Channel(Response):
         await receive()  # that it has connected
         await send({"type": "websocket.accept"})
         await self._carry(self)
-        await send({"type": "websocket.close"})
+        with suppress(*_GONE):
+            await send({"type": "websocket.close"})
 
     async def receive(self) -> bytes:
         event = await self._receive()
@@ -42,7 +46,7 @@ class Channel(Response):
     async def send(self, message: bytes) -> None:
         try:
             await self._send({"type": "websocket.send", "bytes": message})
-        except OSError:
+        except _GONE:
             raise ConnectionResetError from None
 
 

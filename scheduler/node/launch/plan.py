@@ -26,10 +26,9 @@ from skerry.scheduler.node.launch.environment import (
 )
 from skerry.scheduler.node.launch.layout import whole
 from skerry.scheduler.node.launch.output import Templates
+from skerry.scheduler.node.shepherd.channel import ABSENCE_SECONDS
 from skerry.scheduler.node.shepherd.cleanup import new_tmpdir
 from skerry.scheduler.node.shepherd.protocol import KeepPlan, Plan, Sink, TaskPlan, port_stand_in
-
-_STDIN_SECONDS = 900.0  # with no client, which is longer than one waits for the daemon
 
 # Adds one concern to a plan, or raises SkerryError to fail the job. Other plans may hold the same
 # lists and task variables, so it replaces those rather than change them.
@@ -193,7 +192,7 @@ def _add_consoles(plan: Plan, launch: NodeLaunch) -> None:
         plan["terminal"] = shell.terminal
     elif shell.sent_stdin:
         is_typed, size = shell.sent_stdin == "typed", launch.layout.size
-        plan["stdin"] = {"is_typed": is_typed, "readers": size, "patience": _STDIN_SECONDS}
+        plan["stdin"] = {"is_typed": is_typed, "readers": size, "patience": ABSENCE_SECONDS}
     if len(plan["tasks"]) > 1 and (grant.gpus or grant.slices):  # Each may be shown only some.
         held = devices_in(whole(grant), inventory := launch.host.inventory)
         unhidden = held if "gpus" in plan.get("bounds", ()) else None

@@ -21,6 +21,7 @@ CONFIRM_AFTER = 64 << 10  # bytes
 LARGEST = 1 << 20  # of a message
 LARGEST_OPEN = 64 << 10
 DETACH_SECONDS = 3600.0  # for which a terminal or a command has no client, unless the job says
+ABSENCE_SECONDS = 900.0  # Then a client is gone, as none waits so long for the daemon.
 LENGTH = struct.Struct("!I")
 _DATA = struct.Struct("!BQ")
 

@@ -22,17 +22,30 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from . import channel
-from .channel import CHUNK, CONFIRM_AFTER, STDIN, STDOUT, WINDOW, Data, Open, Window, framed
+from .channel import (
+    ABSENCE_SECONDS,
+    CHUNK,
+    CONFIRM_AFTER,
+    STDIN,
+    STDOUT,
+    WINDOW,
+    Data,
+    Open,
+    Window,
+    framed,
+)
 from .linux import libc, now
 from .protocol import Unknown
 from .screen import Modes, without_queries
 
-# For this long after its connection has broken, nothing that a client lacks is thrown away.
-RETURN_SECONDS = 120.0
+# For this long after a connection has broken, a job's terminal keeps all that its client lacks.
+_RETURN_SECONDS = 120.0
+_FIRST_CALL_SECONDS = 10.0  # However little patience a job has, its client needs time to come.
 ABANDONED = 0  # All else that a console tells the shepherd is the number of a signal to send.
 _SCREEN_BYTES = 256 << 10  # a terminal's window, and how much of it is shown to one who joins
 _LARGEST_PACKET = 256 << 10
 _PIPE_BYTES = 256 << 10
+_USUAL_PIPE_BYTES = 64 << 10
 _MOST_WRITERS = 1024
 _TYPED_END = b"\x04\x04"  # The first only sends a line that has been begun.
 _PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
@@ -95,7 +108,7 @@ class Feed:
 
     @property
     def room(self) -> int:
-        return min(self._positions.values(), default=self.read) + self._most_behind
+        return min(self._positions.values(), default=self.size) + self._most_behind
 
     def hungry(self) -> Iterable[int]:
         """Yield the descriptors to `serve` once they can be written to."""
@@ -112,11 +125,13 @@ class Feed:
         position = self._positions[fd]
         if position and fd in self._unread and events & select.POLLOUT:
             self._unread.remove(fd)
-            _resize_pipe(fd, _PIPE_BYTES)
+            # Past a total, all of the user's new pipes would be tiny.
+            _resize_pipe(fd, max(_PIPE_BYTES // len(self._positions), _USUAL_PIPE_BYTES))
         is_over = events & (select.POLLERR | select.POLLHUP)  # Its reader is gone.
         is_over = is_over or (self.has_ended and position == self.size)
         with contextlib.suppress(OSError):  # The next poll says what is wrong.
-            self._positions[fd] += os.write(fd, os.pread(self._spool, _PIPE_BYTES, position))
+            data = os.pread(self._spool, min(self.size - position, _PIPE_BYTES), position)
+            self._positions[fd] += os.write(fd, data)
         if fd not in self._unread:
             self.read = max(self.read, self._positions[fd])
         if is_over:
@@ -208,7 +223,8 @@ class Console:
         self._confirmed = 0  # of the output, by any client
         self._end: channel.End | None = None
         self._moment = now()  # of this turn
-        self._return_by, self._abandoned_at = self._moment + RETURN_SECONDS, self._moment + patience
+        self._return_by = self._moment + _RETURN_SECONDS
+        self._abandoned_at = self._moment + max(patience, _FIRST_CALL_SECONDS * bool(ends.outputs))
         self._is_abandoned = self._has_told_shepherd = self._has_been_full = False
 
     def run(self) -> None:
@@ -217,7 +233,7 @@ class Console:
             if self._end and self._may_read():
                 for fd in list(self._outputs):
                     self._read_output(fd)
-            if not self._clients and self._moment >= self._abandoned_at:
+            if self._is_abandoned or (not self._clients and self._moment >= self._abandoned_at):
                 self._abandon()
             if self._is_over():
                 return
@@ -339,7 +355,7 @@ class Console:
         if offset > received or feed.size + len(fresh) > feed.room:
             self._refuse(client, "its input came out of turn")
         elif not data and self._terminal is None:
-            feed.has_ended |= not self._is_abandoned
+            feed.has_ended |= offset == received and not self._is_abandoned
         elif not (feed.has_ended or self._is_abandoned):
             self._received[client.name] = received + len(fresh)
             try:
@@ -349,13 +365,16 @@ class Console:
                 self._tell_shepherd()
 
     def _abandon(self) -> None:
-        """Tell the shepherd. A job that does not read its stdin has no need of a client, though."""
-        feed, self._is_abandoned = self._feed, True
-        if self._is_stdin:
-            feed.has_ended |= self._ends.is_typed
-            if not (feed.size or feed.has_ended):
-                feed.append(b"\0")  # An end would pass for that of the real input.
-        if not self._is_stdin or (feed.read and not feed.has_ended):
+        """Tell the shepherd. A job needs no client until it has read all its stdin, though."""
+        feed = self._feed
+        if not self._is_stdin or self._has_told_shepherd:
+            self._tell_shepherd()
+        elif self._ends.is_typed or feed.has_ended:
+            feed.has_ended = True
+        elif not feed.size:
+            self._is_abandoned = True
+            feed.append(b"\0")  # Only this shows a read. An end would pass for the real one.
+        elif feed.read == feed.size:
             self._tell_shepherd()
 
     def _tell_shepherd(self) -> None:
@@ -404,9 +423,9 @@ class Console:
     def _drop(self, client: Client) -> None:
         self._clients.remove(client)
         os.close(client.fd)
-        self._return_by = now() + RETURN_SECONDS
-        if not self._is_abandoned:
-            self._abandoned_at = now() + self._patience
+        # Nothing else has a command's output and status.
+        self._return_by = now() + (ABSENCE_SECONDS if self._ends.is_private else _RETURN_SECONDS)
+        self._abandoned_at = now() + self._patience
 
 
 def _has_moved(told: Window, window: Window) -> bool:

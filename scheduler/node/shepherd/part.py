@@ -572,7 +572,8 @@ class Part:
             note = f"nobody came back to its terminal within {seconds:g} s (see --detach-timeout)"
             self.fail("abandoned", note, signal.SIGHUP)
         else:
-            self.fail("abandoned", "its stdin broke off: the client that sent it did not come back")
+            note = "its stdin broke off: its client did not come back, or its node had no room"
+            self.fail("abandoned", note)
 
     # Failing, stopping and freezing, in any state
 

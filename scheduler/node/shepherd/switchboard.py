@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import console, tcp
 from .channel import (
+    ABSENCE_SECONDS,
     DETACH_SECONDS,
     STDERR,
     STDOUT,
@@ -23,7 +24,7 @@ from .channel import (
     Refused,
     framed,
 )
-from .console import ABANDONED, RETURN_SECONDS, Console, Ends, receive_with, send_with
+from .console import ABANDONED, Console, Ends, receive_with, send_with
 from .failure import LaunchError
 from .forking import Forks, become, fork
 from .limits import descriptor_budget, out_of_the_way, up_to_the_hard_limit
@@ -183,7 +184,7 @@ class PartConsoles:
             fd = _connect(port)
             return _with_spool([fd], {fd: STDOUT})
 
-        self._open(opening.client, ends, [], RETURN_SECONDS, lambda _: None)
+        self._open(opening.client, ends, [], ABSENCE_SECONDS, lambda _: None)
 
     def on_guest_exit(self, pid: int, status: int) -> None:
         self._switchboard.end(self.guests.pop(pid), status)
@@ -225,12 +226,17 @@ class PartConsoles:
             with up_to_the_hard_limit():
                 Console(control, ends, patience).run()
 
-        if len(self._switchboard.controls) >= descriptor_budget() // _SHARE_OF_DESCRIPTORS:
-            raise LaunchError("its node has too many channels for its limit on open files")
-        if sum(key == self._key for key, _ in self._switchboard.controls) >= _MOST_OF_A_PART:
-            raise LaunchError(f"the job has {_MOST_OF_A_PART} channels there, which is the limit")
+        if client:  # The job's own is among the descriptors that its part was given.
+            self._check_room()
         self._switchboard.open((self._key, client), work, keep, on_news)
         self.clients.add(client)
+
+    def _check_room(self) -> None:
+        keys = [key for key, client in self._switchboard.controls if client]
+        if len(keys) >= descriptor_budget() // _SHARE_OF_DESCRIPTORS:
+            raise LaunchError("its node has too many channels for its limit on open files")
+        if keys.count(self._key) >= _MOST_OF_A_PART:
+            raise LaunchError(f"the job has {_MOST_OF_A_PART} channels there, which is the limit")
 
     def _new_pipe(self) -> tuple[int, int]:
         reading, writing = os.pipe()
@@ -271,10 +277,12 @@ def _with_spool(
     inputs: list[int], outputs: dict[int, int], most: int | None = None, state: Path | None = None
 ) -> Ends:
     """Return ends whose input waits in memory, or on disk if a reader may fall `most` behind."""
-    if most is None:
-        return Ends(inputs, outputs, checked(libc.memfd_create(b"input", 0)))
-    with tempfile.TemporaryFile(dir=state) as spool:
-        return Ends(inputs, outputs, os.dup(spool.fileno()), most)
+    if most is not None:
+        # A full disk must not fail a job that reads little or nothing.
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=state) as spool:
+            os.posix_fallocate(spool.fileno(), 0, WINDOW)
+            return Ends(inputs, outputs, os.dup(spool.fileno()), most)
+    return Ends(inputs, outputs, checked(libc.memfd_create(b"input", 0)))
 
 
 def _connect(port: int) -> int:

@@ -51,6 +51,7 @@ def test_a_client_that_follows_the_manual_runs_a_command(daemon):
         peer.send(opening("sh", "-c", "tr a b; exit 2"))
         assert json.loads(peer.recv(30))[:3] == ["window", 0, 0]
         peer.send(struct.pack("!BQ", 0, 0) + b"aa")
+        peer.send(struct.pack("!BQ", 0, 1))  # This is not where the input ends.
         peer.send(struct.pack("!BQ", 0, 1) + b"aa")  # Its first byte is a repeat.
         peer.send(struct.pack("!BQ", 0, 3))
         said = [peer.recv(30)]
@@ -99,6 +100,8 @@ def test_a_revoked_token_closes_it(daemon):
         ['["open", "", 1]'],
         ['["open", 5, 1]'],
         ['["open", "me", 1, -5]'],
+        [opening("true", offset=1 << 64)],
+        [opening("a\0b")],
         ['["open", "me", 1, 0, "text"]'],
         ['["open", "me", 1, 0, ["cat"], null, [70000, 1]]'],
         [opening("cat"), '["signal", 0]'],

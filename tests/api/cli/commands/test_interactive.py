@@ -87,6 +87,7 @@ def test_bytes_pass_both_ways_and_a_command_counts_in_the_jobs_usage(daemon, cli
         (["--node", "node1", "JOB", "true"], 1, "has no task on 'node1'"),
         (["JOB", "--pty", "true"], 2, "give the options, the job's id"),
         (["JOB", "echo", "x" * 70_000], 1, "64 KiB"),
+        (["JOB", "echo", "\udcff"], 1, "must be UTF-8"),
     ],
 )
 def test_what_cannot_run_says_why(daemon, job, words, code, said):
@@ -192,6 +193,14 @@ def test_forward_prints_an_address_serves_only_its_user_and_ends_with_the_job(da
         assert subprocess.run(curl, user="nobody", capture_output=True, check=False).stdout == b""
     daemon.cancel(job)
     assert forward.wait() == 0
+
+
+def test_a_connection_that_cannot_go_on_is_reset_and_not_ended(client):
+    job = client.submit(build(["sleep", "100"], ports=["silent"])).id
+    eventually(lambda: client.job(job).ports)
+    with client.forward(job) as port, pytest.raises(ConnectionResetError):  # noqa: SIM117
+        with socket.create_connection(("127.0.0.1", port), 30) as peer:
+            peer.recv(1)
 
 
 def test_forward_names_the_ports_that_there_are(daemon, job):

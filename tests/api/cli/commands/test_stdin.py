@@ -5,11 +5,14 @@ import os
 import random
 import shlex
 import signal
+import socket
 import subprocess
 
 import pytest
 
+from skerry.api.cli import stdin
 from skerry.scheduler.node.launch import plan
+from skerry.scheduler.service import limits
 from tests.daemon import GPU_NODE, SKERRY, eventually
 from tests.overrides import override, skerry_with
 from tests.terminals import BASH, CTRL_D, Session
@@ -27,10 +30,10 @@ def shell(daemon, script):
     return subprocess.run(["bash", "-c", script], check=False, **how)
 
 
-def feeding(daemon, *args):
+def feeding(daemon, *args, command=SKERRY):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     how = {"env": daemon.env, "cwd": daemon.directory, "bufsize": 0}
-    return subprocess.Popen([*SKERRY, "run", *args], **pipes, **how)
+    return subprocess.Popen([*command, "run", *args], **pipes, **how)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,7 @@ def feeding(daemon, *args):
         ("seq 2 | RUN --scratch wc -l", "2"),
         ('echo \'{"command": ["wc", "-l"]}\' > j.json; seq 2 | RUN -f j.json', "2"),
         ("seq 2 | RUN --input none wc -l", "0"),
+        ("RUN --pty wc -c <&-; RUN --pty wc -c 0> /dev/null", "0 0"),
     ],
 )
 def test_a_job_reads_what_its_command_would_have(daemon, script, said):
@@ -59,6 +63,38 @@ def test_a_job_reads_what_its_command_would_have(daemon, script, said):
 def test_a_job_that_never_reads_leaves_a_loop_its_input(daemon, script):
     loop = f"while read n; do {RUN} sh -c 'sleep 0.3; echo $0' $n; done"
     assert shell(daemon, script.replace("LOOP", loop)).stdout.split() == ["1", "2", "3"]
+
+
+def test_a_job_that_never_reads_takes_nothing_of_a_socket(daemon):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"mine")
+        assert daemon.cli("run", "sleep", "0.5", stdin=theirs).returncode == 0
+        assert theirs.recv(9, socket.MSG_DONTWAIT) == b"mine"
+
+
+def test_a_node_whose_tasks_have_closed_their_stdin_holds_up_no_other(serve):
+    daemon = serve(*SERVE_OPTIONS, "--max-output=1MB")
+    script = """case $SKERRY_TASK_RANK in
+        0) exec <&-; until [ -e read ]; do sleep 0.05; done;;
+        1) sha256sum; touch read;;
+    esac"""
+    done = daemon.cli("run", "-N2", "-n2", "sh", "-c", script, input=DATA, text=False, timeout=60)
+    assert (done.returncode, done.stdout.decode()) == (0, f"{DIGEST}  -\n")
+
+
+def test_input_that_is_refused_cancels_no_job(serve):
+    daemon = serve(*SERVE_OPTIONS, command=skerry_with(override(limits, USERS_CHANNELS=1)))
+    with feeding(daemon, "-N2", "sh", "-c", "until [ -e go ]; do sleep 0.05; done") as run:
+        run.stdin.write(b"a\n")
+        assert b"stdin does not reach the job: it needs a channel for each" in run.stderr.readline()
+        (daemon.directory / "go").touch()
+        assert run.wait() == 0
+
+    taskmap = 'taskmap={"scheme": "manual", "value": "1;0"}'
+    last = "--pty", "-N2", "-n2", "-o", taskmap  # A terminal needs only one, wherever it is.
+    done = daemon.cli("run", *last, "sh", "-c", "[ ! -t 0 ] || echo on $SKERRY_NODE", input="")
+    assert (done.returncode, done.stdout.split()) == (0, ["on", "node1"])
 
 
 def test_every_task_gets_every_byte_though_one_reads_late_and_one_never(daemon):
@@ -81,13 +117,13 @@ def test_input_goes_on_byte_for_byte_after_the_daemon_is_killed(daemon):
         assert run.communicate()[0].decode() == f"{DIGEST}  -\n" * 2
 
 
-def test_a_retry_reads_a_file_again_but_never_the_rest_of_a_pipe(daemon):
+def test_a_retry_reads_its_input_again_but_never_the_rest_of_a_long_pipe(daemon):
     job = f"{RUN} --retries 1 --retry-delay 0 sh -c 'wc -l; [ $SKERRY_JOB_ATTEMPT = 2 ]'"
-    again = shell(daemon, f"seq 5 > five; {job} < five")
-    assert (again.returncode, again.stdout.split()) == (0, ["5", "5"])
+    again = shell(daemon, f"seq 999999 > long; {job} < long && seq 9999 | {job}")
+    assert (again.returncode, again.stdout.split()) == (0, ["999999"] * 2 + ["9999"] * 2)
 
-    spent = shell(daemon, f"seq 5 | {job}")
-    assert (spent.returncode != 0, spent.stdout.split()) == (True, ["5"])
+    spent = shell(daemon, f"seq 999999 | {job}")
+    assert (spent.returncode != 0, spent.stdout.split()) == (True, ["999999"])
     assert "give a file" in spent.stderr
 
 
@@ -106,8 +142,25 @@ def test_lines_that_are_typed_reach_the_job_only_from_the_foreground(daemon):
         session.ask("echo status $?", "status 0")
 
 
+def test_a_password_that_another_program_asks_for_is_left_to_it(daemon):
+    prompt = "read up; stty -echo <&2; echo asks; sleep 1; read word <&2; echo has-$word"
+    script = f"{RUN} sh -c 'echo up; cat' | {{ {prompt}; }}"
+    with Session(daemon, command=["bash", "-c", script]) as session:
+        session.expect("asks")
+        session.ask("secret", "has-secret")
+    daemon.cancel_all()
+
+
+def test_a_client_with_nothing_to_send_yet_is_not_taken_for_gone(serve):
+    daemon = serve(*SERVE_OPTIONS, command=skerry_with(override(plan, ABSENCE_SECONDS=3.0)))
+    caller = skerry_with(override(stdin, _IDLE_SECONDS=0.1))
+    with feeding(daemon, "sh", "-c", "sleep 4; echo up; wc -c", command=caller) as run:
+        assert run.stdout.readline() == b"up\n"
+        assert (run.communicate(b"abc")[0], run.returncode) == (b"3\n", 0)
+
+
 def test_input_that_breaks_off_never_passes_for_the_whole(serve):
-    daemon = serve(*SERVE_OPTIONS, command=skerry_with(override(plan, _STDIN_SECONDS=1.0)))
+    daemon = serve(*SERVE_OPTIONS, command=skerry_with(override(plan, ABSENCE_SECONDS=1.0)))
 
     def end_after_kill(data, script):
         with feeding(daemon, "sh", "-c", f"echo up; {script}") as run:
@@ -120,6 +173,17 @@ def test_input_that_breaks_off_never_passes_for_the_whole(serve):
     assert end_after_kill(b"a\n", "wc -l") == ("FAILED", "abandoned", "up\n")
     assert end_after_kill(b"", "wc -l") == ("FAILED", "abandoned", "up\n")
     assert end_after_kill(b"a\n", "sleep 2.5") == ("COMPLETED", None, "up\n")
+
+    with feeding(daemon, "sh", "-c", "head -c 9000 > /dev/null; echo up; sleep 2.5") as run:
+        run.stdin.write(DATA[: 1 << 20])
+        run.stdout.readline()
+        run.kill()
+    assert daemon.wait(daemon.jobs()[0])["result"] == "COMPLETED"  # It had all that it wanted.
+
+    late = "until read -t 0; do sleep 0.05; done; echo given up; sleep 1; wc -c"
+    with feeding(daemon, "bash", "-c", late) as run:
+        run.stdout.readline()
+        assert b"its stdin broke off" in run.communicate(b"too late", timeout=60)[1]
 
     with Session(daemon, "run", "sh", "-c", "echo up; wc -l") as session:
         session.expect("up")

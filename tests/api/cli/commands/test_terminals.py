@@ -169,6 +169,25 @@ def test_a_forgotten_terminal_ends_its_job_after_the_queues_time(serve, tmp_path
     assert "nobody came back" in job["reason"]["message"]
 
 
+def test_the_shortest_timeout_leaves_the_first_client_time_to_come(daemon):
+    done = daemon.cli("run", "--pty", "--detach-timeout=0s", "sh", "-c", "sleep 0.5", input="")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_several_jobs_cannot_share_a_terminal(daemon):
+    done = daemon.cli("run", "--pty", "--cc=1-2", "sh")
+    assert (done.returncode, "several jobs" in done.stderr) == (2, True)
+
+
+def test_flux_job_attach_joins_a_terminal(daemon):
+    job = daemon.submit({"command": BASH, "pty": True})
+    flux = [sys.executable, "-m", "skerry.api.flux"]
+    with Session(daemon, "job", "attach", job["id"], command=flux) as session:
+        session.expect("ready> ")
+        session.type("exit 7\r")
+        assert (session.wait(), session.modes) == (7, session.modes_at_first)
+
+
 def test_alloc_gives_a_shell_with_an_instance_and_its_end_ends_that(daemon):
     with Session(daemon, "alloc", "-c4", "-g2", env={"PS1": "ready> "}) as session:
         session.expect("ready> ")
