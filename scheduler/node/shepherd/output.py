@@ -88,9 +88,11 @@ class Channel:
 
     def take(self, chunk: bytes) -> Dropped | None:
         """Write a chunk to the file. An empty chunk is the stream's end."""
-        if self._label:
-            return self._write(self._labelled(chunk))
-        return self._write(self._whole_lines(chunk) if self.by_line else chunk)
+        label = self._label
+        data = self._whole_lines(chunk) if label or self.by_line else chunk
+        if label and data:
+            data = label + data.removesuffix(b"\n").replace(b"\n", b"\n" + label) + b"\n"
+        return self._write(data)
 
     def hurry(self) -> Dropped | None:
         """Write an unfinished line that the last call has seen too: a prompt or a progress bar."""
@@ -142,13 +144,6 @@ class Channel:
         self._partial = data[end:]
         self._is_overdue &= not end
         return data[:end]
-
-    def _labelled(self, chunk: bytes) -> bytes:
-        *lines, self._partial = (self._partial + chunk).split(b"\n")
-        if self._partial and (not chunk or len(self._partial) >= CHUNK):
-            lines.append(self._partial)
-            self._partial = b""
-        return b"".join(self._label + line + b"\n" for line in lines)
 
     def _write_within(self, limit: int, data: bytes) -> bool:
         room = max(0, limit - os.fstat(self.target).st_size)
