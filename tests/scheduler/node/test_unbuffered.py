@@ -60,6 +60,15 @@ def test_they_stay_whole_in_a_shared_file(daemon, tmp_path, how, writers):
     assert Counter((tmp_path / "log").read_text().splitlines()) == chatter(writers)
 
 
+@pytest.mark.parametrize(("tasks", "line"), [(30, "[1]"), (31, "[]")])
+def test_tasks_share_a_pipe_where_the_hard_limit_on_files_is_too_low(serve, tasks, line):
+    daemon = serve("--topology", GPU_NODE, prefix=["prlimit", "--nofile=256"])
+
+    output = daemon.run({"command": ["sh", "-c", 'echo "[$PYTHONUNBUFFERED]"'], "tasks": tasks})
+
+    assert output.splitlines() == [line] * tasks
+
+
 def test_a_flood_is_handed_to_a_helper_with_its_unfinished_lines(daemon):
     program = "for _ in range(15000): print('x' * 49, 'y' * 49)"
 
