@@ -60,8 +60,8 @@ class Input:
         if is_read:
             self._is_wanted, peeked, self._peeked = True, self._peeked, 0
             with suppress(BlockingIOError):
-                if peeked:
-                    self._take(peeked)
+                if peeked and (taken := self._take(peeked)) != self.kept:
+                    self.kept += taken  # Another reader has taken what was peeked at.
         self._received = max(received, self._received)
         if self._received > _MOST_KEPT:
             del self.kept[: self._received - self.start]

@@ -4,9 +4,11 @@ import asyncio
 import errno
 import os
 import resource
+import select
 import shutil
 import signal
 import subprocess
+import termios
 import threading
 import time
 from asyncio import FIRST_COMPLETED
@@ -28,6 +30,7 @@ _Limit = tuple[int, int]  # soft and hard
 _TERMINAL = Path("/dev/tty")
 _SPARE_SECONDS = 5.0  # beyond the jobs' grace; the reapers kill what is left then
 _OUTPUT_SECONDS = 2.0
+_UNREAD_SECONDS = 0.2  # Then nobody in the foreground waits for a typed line.
 _LINGER_SECONDS = 0.1  # lets a background filter such as tee finish
 
 
@@ -51,6 +54,8 @@ class Command:
             return
         self.group = self._process.pid
         threading.Thread(target=self._watch, daemon=True).start()
+        if os.isatty(0):
+            threading.Thread(target=self._offer_terminal, daemon=True).start()
 
     def send(self, number: int) -> None:
         if self.group:
@@ -83,6 +88,14 @@ class Command:
         code = code if code >= 0 else 128 - code
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self.ended.set_result, code)
+
+    def _offer_terminal(self) -> None:
+        """Hand it over once a typed line lies unread. `skerry run` waits for it, and never asks."""
+        while select.select([0], [], []) and self._process.returncode is None:
+            time.sleep(_UNREAD_SECONDS)
+            with suppress(termios.error):  # It has hung up.
+                if select.select([0], [], [], 0)[0] and termios.tcgetattr(0)[3] & termios.ICANON:
+                    _pass_terminal(os.getpgrp(), self._process.pid)
 
     def _follow_stop(self, group: int, number: int) -> None:
         """Hand over the terminal only when asked, since others in a pipeline may need it."""

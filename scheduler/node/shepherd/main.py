@@ -37,6 +37,7 @@ class Link:
     def __init__(self, home: Home, runtime: Path, supervisor: Supervisor) -> None:
         self.daemon: socket.socket | None = None
         self.has_served = False
+        self.is_dismissed = False  # by the end of `skerry start`, after which no client comes
         self._calls: socket.socket | None = None  # the daemon's second socket
         self._supervisor = supervisor
         self._poller = select.poll()
@@ -132,6 +133,8 @@ class Link:
                 if isinstance(request, protocol.Open):
                     prefix = directory_prefix(Path(request.directory))
                     self._listen_only_as(prefix, lineage_prefix(request.lineage))
+                elif isinstance(request, protocol.Adopted):
+                    self.is_dismissed = not self._calls  # Only a daemon or an agent brings that.
                 self._supervisor.handle(request)
         except Exception as error:  # The daemon says everything again on its next connection.
             if getattr(error, "errno", None) not in SHORTAGES:
@@ -227,7 +230,11 @@ def _serve(link: Link, supervisor: Supervisor) -> None:
     supervisor.node.wake_by(give_up)
     steps = link.wait, supervisor.turn, link.flush, supervisor.node.tmpdirs.unpin
     parts, consoles = supervisor.node.parts, supervisor.node.switchboard.controls
-    while link.daemon or parts or consoles or (not link.has_served and now() < give_up):
+
+    def is_awaited() -> bool:
+        return bool(consoles) and not link.is_dismissed if link.has_served else now() < give_up
+
+    while link.daemon or parts or is_awaited():
         for step in steps:
             try:
                 step()

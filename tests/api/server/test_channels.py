@@ -3,7 +3,7 @@
 import json
 import socket
 import struct
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -29,10 +29,21 @@ def sleeper(daemon, headers=None, **more):
     return daemon.http.post("/v1/jobs", json=jobspec, headers=headers).json()["id"]
 
 
+@contextmanager
 def channel(daemon, job, headers=None, **how):
     headers = {"Authorization": f"Bearer {daemon.token}"} if headers is None else headers
     url = f"ws://127.0.0.1:{daemon.port}/v1/jobs/{job}/channel"
-    return connect(url, additional_headers=headers, proxy=None, close_timeout=0.1, **how)
+    with connect(url, additional_headers=headers, proxy=None, close_timeout=0.1, **how) as peer:
+        yield peer
+        with suppress(ConnectionClosed):
+            peer.send('["detach"]')
+
+
+def leave(daemon, job):
+    """Ends the console of a client that was cut off, which would wait for it."""
+    with channel(daemon, job) as peer:
+        peer.send(opening("true"))
+        peer.recv(30)
 
 
 def refusal(daemon, job, headers=None, **how):
@@ -88,6 +99,7 @@ def test_a_revoked_token_closes_it(daemon):
         with pytest.raises(ConnectionClosed):
             peer.recv(30)
     assert refusal(daemon, job, ada) == 401
+    leave(daemon, job)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +131,7 @@ def test_a_wrong_message_is_refused_and_the_job_goes_on(daemon, messages):
             said = json.loads(peer.recv(30))
         assert said[0] == "refused"
     assert daemon.job(job)["state"] == "RUN"
+    leave(daemon, job)
 
 
 def test_a_reader_that_reads_nothing_holds_up_neither_the_job_nor_another_reader(daemon):

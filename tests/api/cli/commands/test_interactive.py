@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from skerry.api import Client, SkerryError, build
+from skerry.scheduler.node.shepherd import linux
 from tests import needs
-from tests.daemon import GPU_NODE, eventually
+from tests.daemon import GPU_NODE, SKERRY, eventually
 from tests.terminals import BASH, DETACH, Session
 
 SERVE_OPTIONS = ["--topology", GPU_NODE, "--nodes", 2]
@@ -139,6 +140,15 @@ def test_a_command_that_nobody_reads_any_more_is_ended(daemon, job, start):
     command.stdout.close()
     assert command.wait() == 128 + signal.SIGPIPE
     eventually(lambda: pids_in(daemon, job) == before)
+
+
+def test_start_leaves_no_shepherd_to_wait_for_a_client_that_was_killed(daemon):
+    script = """job=$("$@" submit sleep 100)
+        "$@" exec $job sh -c 'echo $PPID; exec sleep 100' > shepherd &
+        until [ -s shepherd ]; do sleep 0.02; done; kill -9 $!"""
+    assert daemon.cli("start", "--no-wait", "--", "sh", "-c", script, "sh", *SKERRY).returncode == 0
+    shepherd = int((daemon.directory / "shepherd").read_text())
+    eventually(lambda: not (found := linux.look_up(shepherd)) or found.dead)
 
 
 def test_a_command_may_have_a_terminal_and_ends_when_that_is_left(daemon, job):

@@ -13,7 +13,8 @@ import pytest
 from skerry.api.cli import stdin
 from skerry.scheduler.node.launch import plan
 from skerry.scheduler.service import limits
-from tests.daemon import GPU_NODE, SKERRY, eventually
+from tests.daemon import GPU_NODE, SKERRY, Daemon, eventually
+from tests.disks import fill, small_disk
 from tests.overrides import override, skerry_with
 from tests.terminals import BASH, CTRL_D, Session
 
@@ -83,6 +84,21 @@ def test_a_node_whose_tasks_have_closed_their_stdin_holds_up_no_other(serve):
     assert (done.returncode, done.stdout.decode()) == (0, f"{DIGEST}  -\n")
 
 
+def test_input_passes_through_a_node_whose_disk_is_full(tmp_path):
+    script = f"touch {tmp_path}/up; sha256sum >> {tmp_path}/sums"
+    with (
+        small_disk(tmp_path / "disk", "size=64m") as disk,
+        Daemon(disk, SERVE_OPTIONS) as daemon,
+        feeding(daemon, "-n2", "sh", "-c", script) as run,
+    ):
+        eventually((tmp_path / "up").exists)
+        fill(disk / "ballast")
+        run.stdin.write(DATA)
+        (disk / "ballast").unlink()
+        run.communicate()
+    assert (run.returncode, (tmp_path / "sums").read_text()) == (0, f"{DIGEST}  -\n" * 2)
+
+
 def test_input_that_is_refused_cancels_no_job(serve):
     daemon = serve(*SERVE_OPTIONS, command=skerry_with(override(limits, USERS_CHANNELS=1)))
     with feeding(daemon, "-N2", "sh", "-c", "until [ -e go ]; do sleep 0.05; done") as run:
@@ -140,6 +156,12 @@ def test_lines_that_are_typed_reach_the_job_only_from_the_foreground(daemon):
         session.type(CTRL_D)
         session.expect("got-one")
         session.ask("echo status $?", "status 0")
+
+
+def test_lines_that_are_typed_reach_a_job_under_start(daemon):
+    with Session(daemon, "start", "--", *SKERRY, "run", "sed", "s/^/got-/;q") as session:
+        session.ask("one", "got-one")
+        assert session.wait() == 0
 
 
 def test_a_password_that_another_program_asks_for_is_left_to_it(daemon):

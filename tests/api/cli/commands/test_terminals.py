@@ -30,7 +30,7 @@ def newest(daemon):
 def test_a_shell_has_its_gpu_its_size_and_job_control_and_gives_its_exit_code(daemon):
     with shell(daemon, "-g1") as session:
         session.ask("echo gpu=$CUDA_VISIBLE_DEVICES $(stty size)", r"gpu=\d 30 100")
-        session.ask("echo $((6*7)); sleep 100", "42")
+        session.ask("sh -c 'echo $((6*7)); exec sleep 100'", "42")
         session.type(CTRL_C)
         session.ask("echo code $?", "code 130")
         session.ask("sh -c 'echo $((7*7)); exec sleep 100'", "49")
