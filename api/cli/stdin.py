@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _LOOK_SECONDS = 0.25
 _IDLE_SECONDS = 240.0  # between calls, without which the job would take this command for gone
 _REFUSED_SECONDS = 10.0  # until it tries again
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 5.0  # between looks for an attempt that has begun
 _PARTING_SECONDS = 2.0
 
 
@@ -95,10 +96,10 @@ def forwarding(
     def send() -> None:
         while not _await(stdin, _IDLE_SECONDS):
             _call(client, job)
-        from skerry.api.client.channel import Channel, attempts
+        from skerry.api.client.channel import Channel
 
         try:
-            for attempt in attempts(client, job):
+            for attempt in _attempts(client, job):
                 _persist(Channel(client, job, attempt, on_note=say, on_open=on_open), stdin)
                 is_shut.set()
         except (UsedUpError, OSError) as error:
@@ -120,6 +121,15 @@ def _await(stdin: Input, seconds: float) -> bool:
         if select.select([stdin.fd] * stdin.is_ours, [], [], _LOOK_SECONDS)[0] and stdin.is_ours:
             return True
     return False
+
+
+def _attempts(client: RestClient, job: str) -> Iterator[int]:
+    """Yield the number of each once it has begun. Waiting jobs must not hold a user's channels."""
+    last, pause = 0, _FIRST_PAUSE
+    while (seen := client.job(job, wait=pause))["state"] != "INACTIVE":
+        pause = min(1.3 * pause, _LONGEST_PAUSE)
+        if seen["attempt"] > last:
+            yield (last := seen["attempt"])
 
 
 def _call(client: RestClient, job: str) -> None:

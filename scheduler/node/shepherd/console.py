@@ -411,9 +411,10 @@ class Console:
                 _have_drawn_again(self._terminal)
         yield from history.since(client.sent)
         client.sent = history.end
-        if self._end and not self._outputs and not client.knows_end:
+        is_over = (self._end or (self._is_stdin and feed.has_ended)) and not self._outputs
+        if is_over and not client.knows_end:
             client.knows_end = True
-            yield self._end
+            yield self._end or channel.End()
 
     def _refuse(self, client: Client, why: str) -> None:
         with contextlib.suppress(OSError):

@@ -113,6 +113,21 @@ def test_input_that_is_refused_cancels_no_job(serve):
     assert (done.returncode, done.stdout.split()) == (0, ["on", "node1"])
 
 
+def test_a_job_that_waits_or_has_all_its_input_holds_no_channel(serve):
+    daemon = serve(*SERVE_OPTIONS, command=skerry_with(override(limits, USERS_CHANNELS=1)))
+    with (
+        feeding(daemon, "--urgency=0", "cat") as held,
+        feeding(daemon, "sh", "-c", "wc -c; exec sleep 100") as fed,
+    ):
+        held.stdin.write(b"a")
+        assert b"held" in held.stderr.readline()
+        fed.stdin.write(b"ab")
+        fed.stdin.close()
+        assert fed.stdout.readline() == b"2\n"
+        assert daemon.cli("run", "wc", "-c", input="abc", timeout=60).stdout == "3\n"
+        daemon.cancel_all()
+
+
 def test_every_task_gets_every_byte_though_one_reads_late_and_one_never(daemon):
     script = """case $SKERRY_TASK_RANK in
         0) sha256sum; touch first;;
