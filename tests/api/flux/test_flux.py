@@ -206,7 +206,7 @@ def test_listings_have_flux_shape(daemon, flux, instance):
         ("kvs get a", 1, "`flux kvs` is not supported"),
         ("job raise f2", 1, "`flux job raise` is not supported"),
         ("mini alloc", 1, "`flux mini alloc` is not supported"),
-        ("run --add-file=x true", 2, "--add-file"),
+        ("run --hostlist=a true", 2, "--hostlist"),
         ("run -n2 --tasks-per-node=2 true", 2, "cannot go with -n"),
         ("run", 2, "command is missing"),
         ("jobs -o cute", 2, "'cute' is not supported"),

@@ -54,7 +54,7 @@ def test_each_job_is_counted_once_at_each_step(daemon):
     assert more["jobs_started_total",] == more["job_wait_seconds_count",] == 50
     assert more["job_wait_seconds_bucket", "3600.0"] == 50
     assert (more["jobs_ended_total", "completed"], more["jobs_ended_total", "canceled"]) == (50, 1)
-    assert more["match_seconds_count",] >= 2  # 50 jobs on 32 cores
+    assert 1 <= more["match_seconds_count",] < 50  # A pass starts many.
     assert more["match_seconds_sum",] > 0 < more["commit_seconds_sum",]
 
 

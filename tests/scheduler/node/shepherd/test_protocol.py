@@ -29,8 +29,8 @@ FORMATS = [
     (
         protocol.Reply,
         """began key at; started key at ports; failed key at type note bad_cpus;
-        noted key note is_loss; exited key;
-        barrier key round pairs parties; ended key at status notes usage spooled;
+        noted key note is_loss; barrier key round pairs parties;
+        exited key; ended key at status notes usage spooled;
         returned key until; hello version revision; busy pid;
         opened keys journal_incomplete abilities ended former_state has_instances lacks_successors;
         health trouble answers_check; answer number parts; signaled number misses;
@@ -97,7 +97,8 @@ def test_an_unknown_reply_is_logged_and_ends_no_part(tmp_path, caplog):
         place, loop = Place(tmp_path, tmp_path, False, ""), asyncio.get_running_loop()
         client = ShepherdClient(loop, place, heard.put_nowait, lambda: None)
         with theirs:
-            client.open((*await asyncio.open_unix_connection(sock=ours), Handshake()))
+            streams = await asyncio.open_unix_connection(sock=ours)
+            client.open((*streams, socket.socket(socket.AF_UNIX), Handshake()))
             client.launch(KEY, "a plan")
             theirs.sendall(protocol.json_line(messages))
             try:
