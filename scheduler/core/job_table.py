@@ -49,13 +49,16 @@ class Alarms:
         heappush(self._heap, (at, job.id, job.attempt, job))
 
     def next_due(self) -> float:
-        while self._heap and not _is_live(self._heap[0]):
+        """Return when to look next. That may be too early while many alarms have lapsed."""
+        for _ in range(_FEW_ALARMS):
+            if not self._heap or _is_live(self._heap[0]):
+                break
             heappop(self._heap)
         return self._heap[0][0] if self._heap else inf
 
     def due(self, now: float) -> Iterator[tuple[float, Job]]:
         """Remove and yield the alarms that have rung, each as its time and its job."""
-        while self.next_due() <= now:
+        while self.next_due() <= now and _is_live(self._heap[0]):
             at, _, _, job = heappop(self._heap)
             yield at, job
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import orjson
 import pytest
 
-from skerry.scheduler.core import agenda, arrivals, intake
+from skerry.scheduler.core import agenda, arrivals, intake, job_table
 from skerry.scheduler.model import events
 from skerry.scheduler.model.commands import Record, Start
 from skerry.scheduler.model.events import ClockTicked, JobCanceled, JobsSubmitted, open_parts
@@ -358,3 +358,14 @@ def test_any_history_keeps_its_books_when_every_step_takes_a_turn(monkeypatch):
 
     monkeypatch.setattr(agenda, "_TURN_BUDGET", 1)
     for_each_seed(range(15), check)
+
+
+def test_lapsed_alarms_are_dropped_in_slices_and_hide_no_live_one(monkeypatch):
+    monkeypatch.setattr(job_table, "_FEW_ALARMS", 10)
+    bench, alarms = Bench(machine(cores=32)), job_table.Alarms()
+    *ended, last = (bench.submit(ONE) for _ in range(26))
+    for at, job in enumerate([*ended, last]):
+        alarms.set(job, at)
+    bench.finish(*ended)
+
+    assert [list(alarms.due(99)) for _ in range(3)] == [[], [], [(25, last)]]
