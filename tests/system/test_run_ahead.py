@@ -108,12 +108,12 @@ def test_successors_outlast_the_loss_of_the_daemon_the_shepherds_and_their_direc
     race, cores = Race(daemon, Random(1), 600), daemon.resources()["totals"]["cores"]["total"]
     eventually(lambda: len(race.ran()) > 100 and race.target() and race.hits, 60)
     daemon.stop(kill=True)
-    for directory in daemon.state.glob("shepherd*"):
+    for directory in daemon.state.glob("shepherd*/"):
         if pid := daemon.shepherd(directory.name):
             with suppress(ProcessLookupError):  # It leaves when it has no job.
                 os.kill(pid, signal.SIGKILL)
             eventually(lambda pid=pid: not is_alive(pid))
-        shutil.rmtree(directory)
+        shutil.rmtree(directory, ignore_errors=True)  # One that is just starting may write there.
 
     daemon.start()
 

@@ -172,7 +172,7 @@ class Journal:
         try:
             write_all(fd, text)
             os.fsync(fd)
-            self._leave_trace(fresh)
+            _leave_trace(fresh)
             fresh.replace(self.path)
         except OSError:
             os.ftruncate(fd, 0)  # It may be the trace by now, and will get no more records.
@@ -185,16 +185,6 @@ class Journal:
         self.unwritten.clear()
         with contextlib.suppress(OSError):  # No successor begins until it has been done.
             self._sync_path()
-
-    def _leave_trace(self, fresh: Path) -> None:
-        """Make the trace a name of that file, or else empty: an old journal would lack records."""
-        link = self.path.with_suffix(".link")
-        link.unlink(missing_ok=True)
-        try:
-            link.hardlink_to(fresh)
-        except OSError:  # The file system has no hard links.
-            link.touch(0o600)
-        link.replace(_trace_of(self.path.parent))
 
     def _sync_path(self) -> None:
         for directory in self.path.parents[:2]:
@@ -296,13 +286,25 @@ def lay_out(directory: Path) -> None:
     """Make a further shepherd's directory, with a journal that says that it started nothing."""
     with contextlib.suppress(FileExistsError):
         directory.mkdir(0o700)
-        (directory / "journal").write_bytes(RECORDS.encode([Trusted()]))
+        (path := directory / "journal").write_bytes(RECORDS.encode([Trusted()]))
+        _leave_trace(path)
     _trace_of(directory).touch(0o600)
 
 
 def was_used(directory: Path) -> bool:
     """Return whether a shepherd has had the directory, even if that has since been deleted."""
     return directory.exists() or _trace_of(directory).exists()
+
+
+def _leave_trace(journal: Path) -> None:
+    """Make the trace a name of that file, or else empty: an old journal would lack records."""
+    link = journal.with_suffix(".link")
+    link.unlink(missing_ok=True)
+    try:
+        link.hardlink_to(journal)
+    except OSError:  # The file system has no hard links.
+        link.touch(0o600)
+    link.replace(_trace_of(journal.parent))
 
 
 def _trace_of(directory: Path) -> Path:

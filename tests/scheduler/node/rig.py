@@ -169,7 +169,7 @@ class Rig:
 
     @property
     def shepherds(self):
-        directories = sorted(self.state.glob("shepherd*"))
+        directories = sorted(self.state.glob("shepherd*/"))
         addresses = [one / "address" for one in directories if (one / "address").exists()]
         return [json.loads(address.read_text())["pid"] for address in addresses]
 

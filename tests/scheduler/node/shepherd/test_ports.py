@@ -131,7 +131,8 @@ def test_every_node_of_a_job_knows_its_port_although_the_daemon_dies_meanwhile(t
         head = eventually(lambda: daemon.job(job)["ports"])["head"]
         (tmp_path / "go").touch()
         assert daemon.wait(job)["result"] == "COMPLETED"
-        assert (head["node"], daemon.stdout(job)) == ("a", f"{head['port']}\n" * 4)
+        assert head["node"] == daemon.job(job)["placement"][0]["node"]
+        assert daemon.stdout(job) == f"{head['port']}\n" * 4
 
 
 @slow

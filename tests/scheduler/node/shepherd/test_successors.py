@@ -184,6 +184,13 @@ def test_the_trace_never_passes_for_a_journal_that_has_more(tmp_path, monkeypatc
     assert (record.key in found.records, found.lacks_successors) == (not failing, bool(failing))
 
 
+def test_a_shepherd_that_is_cleaned_away_before_it_starts_has_begun_no_successor(tmp_path):
+    lay_out(directory := tmp_path / "shepherd-2")
+    (directory / "journal").unlink()
+
+    assert not Journal(directory).lacks_successors
+
+
 def test_the_record_of_a_successor_is_synced_over_what_was_written_ahead(tmp_path, monkeypatch):
     synced, journal = [], Journal(tmp_path)
     monkeypatch.setattr(os, "fdatasync", lambda _: synced.append(journal.path.read_bytes()))
