@@ -1,5 +1,6 @@
 """Carries a port of a job to this machine's loopback, with a channel for each connection."""
 
+import json
 import os
 import socket
 import socketserver
@@ -14,10 +15,12 @@ from typing import Self
 from skerry.api.client.channel import Channel, ChannelError, running_attempt
 from skerry.api.client.input import Input
 from skerry.api.client.rest import RestClient
+from skerry.api.submit.submitter import system_of
 from skerry.jobspec.errors import SkerryError, quote, suggestion
 from skerry.scheduler.node.shepherd import tcp
 
 _LOOPBACK = "127.0.0.1"
+_LOOK_SECONDS = 0.25
 _PARTING_SECONDS = 1.0
 
 
@@ -35,12 +38,9 @@ class Forwarding:
         local: int,
         on_error: Callable[[str], None],
     ) -> None:
-        running_attempt(client, job)
-        ports = client.job(job)["ports"]
+        ports = _await_ports(client, job)
         if name is None and len(ports) == 1:
             [name] = ports
-        if not ports:
-            raise ChannelError(f"job {job} has no port; submit it with --port NAME")
         if name not in ports:
             problem = "name a port" if name is None else f"it has no port {quote(name)}"
             raise ChannelError(f"{problem}; {suggestion(name or '', ports)}")
@@ -81,6 +81,17 @@ class Forwarding:
             # It is reset, since a tidy end would pass a part of a reply off as the whole.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.close()
+
+
+def _await_ports(client: RestClient, job: str) -> list[str]:
+    """Return the names of the job's ports, once its node has picked them."""
+    if not system_of(json.loads(client.read(job, "jobspec"))).get("ports"):
+        raise ChannelError(f"job {job} has no port; submit it with --port NAME")
+    seen = client.job(job)
+    while not seen["ports"] and seen["state"] != "INACTIVE":
+        seen = client.job(job, wait=_LOOK_SECONDS)
+    running_attempt(client, job)
+    return list(seen["ports"])
 
 
 class _Server(socketserver.ThreadingTCPServer):

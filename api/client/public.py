@@ -347,7 +347,7 @@ class Client:
 
     @contextmanager
     def forward(self, job: OneJob, name: str | None = None, *, local: int = 0) -> Iterator[int]:
-        """Carry a port of a running job to 127.0.0.1 meanwhile, and give its number there."""
+        """Wait for a job's port, carry it to 127.0.0.1 meanwhile, and give its number there."""
         from skerry.api.client.forwarding import Forwarding
 
         warn = logging.getLogger("skerry").warning

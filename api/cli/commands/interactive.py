@@ -12,7 +12,7 @@ from skerry.api.cli.terminal import DetachedError, Terminal
 from skerry.api.client.channel import Channel, exit_code, running_attempt
 from skerry.api.client.forwarding import Forwarding
 from skerry.api.client.rest import RestClient
-from skerry.api.submit.submitter import options_of, system_of
+from skerry.api.submit.submitter import options_of
 from skerry.api.text import job_text, say
 from skerry.api.text.arguments import JOB, Option, command, command_words, whole_number
 from skerry.scheduler.node.shepherd.channel import Signal
@@ -80,9 +80,6 @@ def forward(args: argparse.Namespace) -> None:
     client = RestClient(args.url, on_outage=say)
     if job_text.is_pending(job := client.job(args.id)):
         say(job_text.sentence(job))
-    has_ports = system_of(json.loads(client.read(args.id, "jobspec"))).get("ports")
-    while has_ports and not job["ports"] and job["state"] != "INACTIVE":
-        job = client.job(args.id, wait=0.25)
     with Forwarding(client, args.id, args.name, args.local, say) as forwarding:
         print(f"http://127.0.0.1:{forwarding.port}", flush=True)
         say(f"this leads to the port {forwarding.name} of {args.id}, until it ends or Ctrl-C")

@@ -207,7 +207,6 @@ def test_forward_prints_an_address_serves_only_its_user_and_ends_with_the_job(da
 
 def test_a_connection_that_cannot_go_on_is_reset_and_not_ended(client):
     job = client.submit(build(["sleep", "100"], ports=["silent"])).id
-    eventually(lambda: client.job(job).ports)
     with client.forward(job) as port, pytest.raises(ConnectionResetError):  # noqa: SIM117
         with socket.create_connection(("127.0.0.1", port), 30) as peer:
             peer.recv(1)
