@@ -1,7 +1,6 @@
 """The user's terminal, joined to one in a job. However this command ends, it is restored."""
 
 import io
-import json
 import os
 import signal
 import sys
@@ -85,7 +84,7 @@ class Terminal:
 
     def attach(self, client: RestClient, job: str, first: int, offset: int | None) -> int:
         """Be the terminal of the job's attempts from `first` on, and return its exit code."""
-        timeout = system_of(json.loads(client.read(job, "jobspec"))).get("detach-timeout")
+        timeout = system_of(client.jobspec(job)).get("detach-timeout")
 
         def join_each() -> None:
             for attempt in attempts(client, job, first):

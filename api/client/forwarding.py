@@ -1,6 +1,5 @@
 """Carries a port of a job to this machine's loopback, with a channel for each connection."""
 
-import json
 import os
 import socket
 import socketserver
@@ -85,7 +84,7 @@ class Forwarding:
 
 def _await_ports(client: RestClient, job: str) -> list[str]:
     """Return the names of the job's ports, once its node has picked them."""
-    if not system_of(json.loads(client.read(job, "jobspec"))).get("ports"):
+    if not system_of(client.jobspec(job)).get("ports"):
         raise ChannelError(f"job {job} has no port; submit it with --port NAME")
     seen = client.job(job)
     while not seen["ports"] and seen["state"] != "INACTIVE":

@@ -169,7 +169,7 @@ class Client:
 
     def jobspec(self, job: OneJob) -> Document:
         """Return the job's jobspec as it is stored, which can be submitted again."""
-        return dict(json.loads(self._rest.read(_id(job), "jobspec")))
+        return self._rest.jobspec(_id(job))
 
     def resource_set(self, job: OneJob) -> Document:
         """Return what the job was granted, as Flux's R."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import time
@@ -109,6 +110,9 @@ class RestClient:
         """Return one of the job's documents, unparsed."""
         request = Request[bytes]("GET", f"{_job_path(job_id)}/{key}")
         return self.transport.with_retries(lambda: self.transport.read(request))
+
+    def jobspec(self, job_id: str) -> Document:
+        return dict(json.loads(self.read(job_id, "jobspec")))
 
     def output(
         self, job_id: str, stream: StreamName, follow: bool = False, tail: int | None = None

@@ -1,7 +1,6 @@
 """The commands that reach into a running job: `attach`, `exec` and `forward`."""
 
 import argparse
-import json
 import os
 import signal
 
@@ -28,7 +27,7 @@ def attach(args: argparse.Namespace) -> int:
 
 def join(client: RestClient, job_id: str, explain: bool = True) -> int:
     """Attach to the job's terminal, or else to its output, and return its exit code."""
-    if not options_of(json.loads(client.read(job_id, "jobspec"))).get("pty"):
+    if not options_of(client.jobspec(job_id)).get("pty"):
         return attach_to_output(client, job_id, explain)
     job = client.job(job_id)
     with Terminal(can_end=False) as terminal:

@@ -236,7 +236,7 @@ def _labelled(label: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def _dependencies(client: RestClient, job: JobView) -> Iterator[str]:
     with suppress(RefusedError):  # It is another user's.
-        attributes = json.loads(client.read(job["id"], "jobspec"))["attributes"] or {}
+        attributes = client.jobspec(job["id"])["attributes"] or {}
         for each in (attributes.get("system") or {}).get("dependencies", ()):
             scheme, value = each["scheme"], each["value"]
             yield f"{scheme} {timestamp(float(value)) if scheme == 'begin-time' else value}"
