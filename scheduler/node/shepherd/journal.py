@@ -284,10 +284,11 @@ def begun_by(pid: int, directory: Path) -> set[Key]:
 
 def lay_out(directory: Path) -> None:
     """Make a further shepherd's directory, with a journal that says that it started nothing."""
-    with contextlib.suppress(FileExistsError):
-        directory.mkdir(0o700)
-        (path := directory / "journal").write_bytes(RECORDS.encode([Trusted()]))
-        _leave_trace(path)
+    if not directory.exists():
+        # It appears whole or not at all, since one without its journal puts every job in doubt.
+        (draft := directory.with_name(f".{directory.name}.new")).mkdir(0o700, exist_ok=True)
+        (draft / "journal").write_bytes(RECORDS.encode([Trusted()]))
+        _leave_trace(draft.rename(directory) / "journal")
     _trace_of(directory).touch(0o600)
 
 

@@ -11,7 +11,7 @@ import pytest
 from skerry.scheduler.model.events import PartBegan, PartEnded, PartReturned, PartStarted
 from skerry.scheduler.node.launch.layout import split
 from skerry.scheduler.node.shepherd.cleanup import TempDirectories
-from skerry.scheduler.node.shepherd.journal import Begun, Journal, lay_out
+from skerry.scheduler.node.shepherd.journal import Begun, Journal, lay_out, was_used
 from tests.scheduler.node.rig import job, keys
 
 pytestmark = pytest.mark.slow
@@ -189,6 +189,21 @@ def test_a_shepherd_that_is_cleaned_away_before_it_starts_has_begun_no_successor
     (directory / "journal").unlink()
 
     assert not Journal(directory).lacks_successors
+
+
+def test_a_shepherds_directory_that_is_left_half_made_puts_no_job_in_doubt(tmp_path, monkeypatch):
+    def cut_short(path, _):
+        path.touch()
+        raise PermissionError
+
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(Path, "write_bytes", cut_short)
+        lay_out(tmp_path / "shepherd-2")
+    assert not was_used(tmp_path / "shepherd-2")
+
+    lay_out(tmp_path / "shepherd-2")
+
+    assert Journal(tmp_path / "shepherd-2").doubt is None
 
 
 def test_the_record_of_a_successor_is_synced_over_what_was_written_ahead(tmp_path, monkeypatch):
